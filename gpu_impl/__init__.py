@@ -1,0 +1,1 @@
+"""Torch kernels and the decoder, for any device."""

@@ -1,0 +1,3 @@
+from mentored.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""What every arithmetic shares: errors, and the spelling of numbers and rules."""

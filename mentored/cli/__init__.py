@@ -1,0 +1,5 @@
+"""The `mentored` command. Only `main` is public."""
+
+from mentored.cli._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""Claims about the mathematics, and the checks that test them."""

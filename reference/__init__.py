@@ -1,0 +1,1 @@
+"""The exact oracle, in `Fraction` and mpmath."""

@@ -1,0 +1,1 @@
+"""The same problems in float64, and as convex programs."""
