@@ -39,7 +39,7 @@ def last_within(cost: Cost, budget: Budget, bits: int) -> Fraction:
     lengths = [height(sample) for sample in samples if type(sample) is Fraction]
     extra = min(2 * sum(lengths), _MOST_EXTRA_BITS) if len(lengths) == len(samples) else 0
     steps = 1 << (bits + extra)
-    last = _bracket(lambda step: budget.excess(cost(Fraction(step, steps))), steps)
+    last = last_whole(lambda step: budget.excess(cost(Fraction(step, steps))), steps)
     low, high = Fraction(last, steps), Fraction(last + 1, steps)
     candidates = [low.limit_denominator(isqrt(steps) // 2)]
     under, over = cost(low), cost(high)
@@ -51,7 +51,7 @@ def last_within(cost: Cost, budget: Budget, bits: int) -> Fraction:
     return Rounded(last >> extra, 1 << bits)
 
 
-def _bracket(excess: Callable[[int], Real], steps: int) -> int:
+def last_whole(excess: Callable[[int], Real], steps: int) -> int:
     """The last whole number with excess ≤ 0: the Illinois method, with bisection as a guard."""
     low, high = 0, steps
     under, over = excess(low), excess(high)
