@@ -91,7 +91,7 @@ class Curve:
             cost = partial(self._cost, *self._prefix_sums(name))
         points = self.breakpoints
         index = bisect_right(
-            range(1, len(points)), 0, key=lambda i: within.excess(cost(i, points[i]))
+            range(1, len(points)), False, key=lambda i: within.excess(cost(i, points[i])) > 0
         )
         if index == len(points) - 1:
             return self._solution(points[index])
@@ -119,7 +119,7 @@ class Curve:
         reached: Callable[[Breakpoint], Real],
         gain: Callable[[Breakpoint], Real],
     ) -> Solution:
-        index = bisect_right(self.breakpoints, value, key=reached)
+        index = bisect_right(self.breakpoints, False, key=lambda at: reached(at) > value)
         start = self.breakpoints[index - 1]
         if index == len(self.breakpoints):
             return self._solution(start)

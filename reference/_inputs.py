@@ -27,7 +27,7 @@ def exact(value: Any, what: str) -> Fraction:
         raise MentoredError(f"{what} must be a number, not {shown(value)}")
     if isinstance(value, Rational):
         return Fraction(int(value.numerator), int(value.denominator))
-    if not abs(value) < math.inf:
+    if value != value or value in (math.inf, -math.inf):
         raise MentoredError(f"{what} must be finite, not {shown(value)}")
     if not hasattr(value, "_mpf_"):
         return Fraction(float(value))

@@ -1,0 +1,154 @@
+"""The paper's three problems as cvxpy programs that know nothing of the clamp.
+
+π stays on the target's support unless `beyond_support` is set. A solve that is not certainly
+accurate raises `NotSolved`, so it can never pass for agreement.
+"""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import cvxpy
+import numpy as np
+
+from mentored._spec.errors import MentoredError
+from mentored._spec.rules import Divergence, parse_divergence
+from mentored.solvers._divergences import as_generator, divergence
+from mentored.solvers._inputs import Array, pair, parameter
+from mentored.solvers._solution import residual
+
+__all__ = ["NotSolved", "Optimum", "dual", "md1", "md2"]
+
+cp: Any = cvxpy  # its functions are invisible to type checkers
+
+_FEASIBLE = 1e-6
+_TOLERANCES = (1e-10, 1e-8)  # the second is tried if Clarabel cannot reach the first
+
+
+class NotSolved(MentoredError):
+    """The solver failed, or reported an inaccurate answer."""
+
+
+@dataclass(frozen=True, eq=False)
+class Optimum:
+    """What a program found. `multipliers` are the dual values of its constraint and of Σπ = 1.
+
+    For `md1` and `md2` they are the (λ, μ) of `reference.duals`; for `dual`, (1/λ, μ/λ).
+    """
+
+    distribution: Array
+    acceptance: float
+    divergence: float
+    keep: Array
+    residual: Array
+    multipliers: tuple[float, float]
+
+
+def md1(
+    draft: object, target: object, name: object, budget: object, *, beyond_support: bool = False
+) -> Optimum:
+    """f-MD-1: minimise TV(π, p) over π, subject to D_f(π‖q) ≤ budget."""
+    program = _Program(draft, target, name, beyond_support)
+    limit = program.cost <= parameter(budget, "the budget")
+    return program.solve(1 - program.overlap, limit)
+
+
+def md2(
+    draft: object, target: object, name: object, budget: object, *, beyond_support: bool = False
+) -> Optimum:
+    """f-MD-2: maximise p·r over r and s, subject to D_f(p⊙r + (1 − p·r)s‖q) ≤ budget.
+
+    It is convex once the variable (1 − p·r)s stands in for s.
+    """
+    program = _Program(draft, target, name, beyond_support)
+    limit = program.cost <= parameter(budget, "the budget")
+    p = program.draft[program.tokens]
+    keep, resampled = cp.Variable(len(p), bounds=[0, 1]), cp.Variable(len(p), nonneg=True)
+    return program.solve(-(p @ keep), limit, program.pi == cp.multiply(p, keep) + resampled)
+
+
+def dual(
+    draft: object, target: object, name: object, acceptance: object, *, beyond_support: bool = False
+) -> Optimum:
+    """The dual problem: minimise D_f(π‖q), subject to accepting at least this often."""
+    program = _Program(draft, target, name, beyond_support)
+    limit = program.overlap >= parameter(acceptance, "the acceptance", 0, 1)
+    return program.solve(program.cost, limit)
+
+
+class _Program:
+    """π over the tokens that may have mass, with its divergence and its acceptance."""
+
+    def __init__(self, draft: object, target: object, name: object, beyond_support: bool) -> None:
+        self.name = parse_divergence(name)
+        self.draft, self.target = pair(draft, target)
+        f = as_generator(self.name)
+        far = f.far() + f.tilt
+        inside = np.flatnonzero(self.target)
+        strays = beyond_support is True and far < math.inf
+        outside = np.flatnonzero((self.target == 0) & strays)
+        self.tokens = np.concatenate([inside, outside])
+        q = self.target[inside]
+        ratios = cp.Variable(len(q), nonneg=True)
+        self.pi: Any = cp.multiply(q, ratios)
+        self.cost = q @ _f(self.name, ratios)
+        if len(outside):
+            strayed = cp.Variable(len(outside), nonneg=True)
+            self.pi, self.cost = cp.hstack([self.pi, strayed]), self.cost + far * cp.sum(strayed)
+        self.overlap = cp.sum(cp.minimum(self.pi, self.draft[self.tokens]))
+
+    def solve(self, loss: Any, limit: Any, *others: Any) -> Optimum:
+        total = cp.sum(self.pi) == 1
+        _solve(cp.Problem(cp.Minimize(loss), [limit, total, *others]))
+        pi = np.zeros(len(self.draft))
+        pi[self.tokens] = np.maximum(self.pi.value, 0)
+        kept = np.minimum(pi, self.draft)
+        return Optimum(
+            distribution=pi,
+            acceptance=float(kept.sum()),
+            divergence=divergence(pi, self.target, as_generator(self.name)),
+            keep=np.divide(kept, self.draft, out=(self.target > 0) * 1.0, where=self.draft > 0),
+            residual=residual(self.draft, pi),
+            multipliers=(float(limit.dual_value), float(total.dual_value)),
+        )
+
+
+def _solve(problem: Any) -> None:
+    for tolerance in _TOLERANCES:
+        settings = dict.fromkeys(("tol_gap_abs", "tol_gap_rel", "tol_feas"), tolerance)
+        with warnings.catch_warnings(action="ignore"):  # the status below says the same
+            try:
+                problem.solve(solver=cp.CLARABEL, warm_start=False, **settings)
+            except (cp.SolverError, ValueError):
+                status = "a numerical failure"
+                continue
+            status = problem.status
+            if status == cp.OPTIMAL:
+                if all(np.max(rule.violation()) <= _FEASIBLE for rule in problem.constraints):
+                    return
+                status = "an optimum that breaks a constraint"
+    raise NotSolved(f"the convex solver reported {status}")
+
+
+def _f(name: Divergence, z: Any) -> Any:
+    """The paper's Table 1."""
+    match name.name:
+        case "kl":
+            return -cp.entr(z)
+        case "reverse_kl":
+            return -cp.log(z)
+        case "hellinger":
+            return 1 - cp.sqrt(z)
+        case "chi2":
+            return cp.square(z - 1)
+        case "reverse_chi2":
+            return z - 2 + cp.inv_pos(z)
+        case "tv":
+            return cp.abs(z - 1) / 2
+        case "tv2":
+            return cp.maximum(cp.abs(z - 1), 4 * cp.abs(z - 1) - 2)
+    alpha = float(name.alpha or 0)
+    if alpha in (0, 1):
+        raise MentoredError("this α is too near 0 or 1 for float64; use reverse_kl or kl")
+    return (cp.power(z, alpha, approx=False) - alpha * z + alpha - 1) / (alpha * (alpha - 1))
