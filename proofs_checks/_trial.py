@@ -47,24 +47,31 @@ class Trial:
         if _frozen(found) != _frozen(expected):
             raise Violation(f"{what} is {describe(found)}, not {describe(expected)}")
 
-    def close(self, found: Any, expected: Any, tolerance: float, what: str) -> None:
+    def close(self, found: Any, expected: Any, tolerance: float | Fraction, what: str) -> None:
         """Numbers or flat sequences within `tolerance`. The report shows the largest gap."""
         self._tested = True
         left, right = (list(x) if hasattr(x, "__len__") else [x] for x in (found, expected))
         gaps = [abs(_difference(x, y)) for x, y in zip(left, right, strict=False)]
-        if len(left) != len(right) or not all(gap <= tolerance for gap in gaps):
+        if len(left) != len(right) or not all(_difference(tolerance, gap) >= 0 for gap in gaps):
             raise Violation(
-                f"{what} is {describe(found)}, not within {tolerance:g} of {describe(expected)}"
+                f"{what} is {describe(found)}, not within {float(tolerance):g}"
+                f" of {describe(expected)}"
             )
         self.gaps[what] = max(self.gaps.get(what, 0.0), *map(float, gaps))
 
     def at_most(
-        self, value: Any, bound: Any, what: str, *, tolerance: float = 0, slack: bool = False
+        self,
+        value: Any,
+        bound: Any,
+        what: str,
+        *,
+        tolerance: float | Fraction = 0,
+        slack: bool = False,
     ) -> None:
         """value ≤ bound. With `slack`, the search seeks the least bound − value and reports it."""
         self._tested = True
         room = _difference(bound, value)
-        if not room >= -tolerance:
+        if not _difference(room, -tolerance) >= 0:
             raise Violation(f"{what}: {describe(value)} exceeds {describe(bound)}")
         if slack and mpmath.isfinite(float(room)):
             self.slacks[what] = min(self.slacks.get(what, float(room)), float(room))
@@ -91,12 +98,17 @@ def describe(value: object) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{describe(k)}: {describe(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return f"({', '.join(map(describe, value))})"
+        items = ", ".join(map(describe, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items})"
     return describe(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
 def _fields(values: Mapping[str, object]) -> str:
-    return ", ".join(f"{name} = {describe(value)}" for name, value in values.items())
+    """name = value, with the fields of a nested record in its place."""
+    return ", ".join(
+        describe(value) if hasattr(value, "_asdict") else f"{name} = {describe(value)}"
+        for name, value in values.items()
+    )
 
 
 def _frozen(value: object) -> object:

@@ -27,6 +27,7 @@ _MAX_CONTEXTS = 100
 
 # Small weights make ties and equal ratios; large ones make ratios far from 1.
 _SCALES = st.sampled_from([4, 12, 12, 100, 10_000])
+_ONE_IN_EIGHT = st.integers(0, 7)
 
 
 class Pair(NamedTuple):
@@ -71,7 +72,9 @@ def pairs(
     def build(draw: st.DrawFn) -> Pair:
         laws = distributions(draw(st.integers(min_size, max_size)), zeros=zeros)
         pair = Pair(draw(laws), draw(laws))
-        return pair if ties else _untied(pair)
+        # Hypothesis likes to repeat a draw, which would make the two laws equal half the time.
+        repeated = pair.draft == pair.target and len(pair.draft) > 1 and draw(_ONE_IN_EIGHT) < 7
+        return _untied(pair) if repeated or not ties else pair
 
     return build()
 
@@ -84,10 +87,11 @@ def divergences() -> st.SearchStrategy[str]:
 
 def rules(*, rational: bool = False) -> st.SearchStrategy[str]:
     """Rules that need no file. With `rational`, only those whose π is always rational."""
-    share = st.integers(0, 20).map(lambda n: Fraction(n, 20))
-    budget = st.integers(0, 20).map(lambda n: Fraction(n * n, 400))
+    # Hypothesis favours a list's first item, so these do not start with the lossless value.
+    share = st.sampled_from([Fraction(n, 20) for n in (*range(18, 21), *range(18))])
+    budget = st.sampled_from([Fraction(n * n, 400) for n in (*range(4, 21), *range(4))])
     choices = [
-        st.integers(0, 28).map(lambda n: f"odds={1 + Fraction(n, 4)}"),
+        st.sampled_from([f"odds={Fraction(n, 4)}" for n in (*range(8, 33), *range(4, 8))]),
         st.builds("{}={}".format, st.sampled_from(["acceptance", "ensemble"]), share),
         st.builds("{}={}".format, st.sampled_from(["tv", "tv2"]), budget),
         st.integers(1, 20).map(lambda n: f"lenience={Fraction(n, 20)}"),
@@ -119,8 +123,8 @@ def model_pairs(
 @st.composite
 def _weights(draw: st.DrawFn, size: int, zeros: bool) -> list[int]:
     scale = draw(_SCALES)
-    weight = st.integers(-(scale // 4) if zeros else 1, scale)
-    weights = [max(0, draw(weight)) for _ in range(size)]
+    weight = st.integers(1, scale + scale // 3 if zeros else scale)
+    weights = [w if (w := draw(weight)) <= scale else 0 for _ in range(size)]
     if not any(weights):
         weights[draw(st.integers(0, size - 1))] = 1
     return weights

@@ -1,0 +1,1 @@
+"""What `mentored check` writes: the results as JSON, and as one HTML page."""
