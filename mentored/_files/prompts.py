@@ -54,9 +54,11 @@ def _entries(path: PathLike) -> Iterator[_Entry]:
     first, lines = peek(read_lines(path), path)
     suffix = as_path(path).suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(first.text):
+        uncommented = (line for line in lines if not line.text.lstrip().startswith(("#", "//")))
+        first, lines = peek((line for line in uncommented if line.text.strip()), path)
         if _starts_document(first, suffix):
             return _json_document(lines, path)
-        return ((line.number, _json(line.text)) for line in lines if line.text.strip())
+        return ((line.number, _json(line.text)) for line in lines)
     if first.text.strip() in ("[", "{"):
         return _json_document(lines, path)
     if suffix in (".csv", ".tsv", ".tab") or _is_header(first):

@@ -49,7 +49,8 @@ def find_header(
             names = [column_name(cell) for cell in next(_rows([line], separator)).cells]
             # A title such as "Prompt" can stand above a header of several columns.
             score = (len(set(names) & set(wanted)), sum(map(bool, names)) > 1)
-            if score[0] and score > best_score and (best is None or _only_names(names)):
+            believable = best is None or best[0] == line or _only_names(set(names) - set(wanted))
+            if score[0] and score > best_score and believable:
                 best, best_score = (line, separator, names), score
         if best_score[1] and best_score[0] > 1:
             break
@@ -69,7 +70,7 @@ def read_table(
     return Table(columns, separator, _fitted(_rows(body, separator), columns))
 
 
-def _only_names(cells: Sequence[str]) -> bool:
+def _only_names(cells: Iterable[str]) -> bool:
     return all(re.fullmatch(r"[\w.-]*", cell) for cell in cells)
 
 

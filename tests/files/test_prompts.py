@@ -44,6 +44,7 @@ LAYOUTS = {
     "lines.jsonl": "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS),
     "lines": "\n".join(map(json.dumps, RECORDS)),
     "fenced.jsonl": "```json\n" + "\n".join(map(json.dumps, RECORDS)) + "\n```\n",
+    "commented.jsonl": "// exported\n" + "\n# next\n".join(map(json.dumps, RECORDS)),
     "list.json": json.dumps(RECORDS),
     "indented.json": json.dumps(RECORDS, indent=2),
     "objects.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
