@@ -1,0 +1,1 @@
+"""Test vectors for verifiers in any language. The JSON is public; this code is not."""
