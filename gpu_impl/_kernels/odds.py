@@ -31,7 +31,7 @@ def clamp_to_odds(draft: Tensor, target: Tensor, odds: float, static: bool) -> T
         guess = halfway(low, high)
         if step < secant_steps:
             secant = floor - surplus * (floor - last_floor) / (surplus - last_surplus)
-            guess = torch.where((low < secant) & (secant < high), secant, guess)
+            guess = torch.where((low <= secant) & (secant <= high), secant, guess)
         last_floor, last_surplus = floor, surplus
         floor = torch.where(solved, floor, guess)
     # Clamping the draft itself keeps its value, bit for bit, wherever it is inside the band.

@@ -36,7 +36,7 @@ def verify_tokens(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, 
     hopeless = bars >= by_target * rule.value if rule.name == "odds" else by_target == 0
     reachable = hopeless.cumsum(-1) == hopeless.long()
     laws, index = _solved(block, rule, doubtful & reachable, static)
-    kept = _leading(block, ~doubtful | (bars < laws[index, block.tokens]) & reachable)
+    kept = _leading(block, ~doubtful | (bars < laws[index, block.tokens]) & ~hopeless)
     pi = laws[_at(index, kept)]
     residual = _residual(pi, pi, _at(block.draft, kept))
     return kept, draw(_or_bonus(block, kept, residual), block.uniforms[:, -1])

@@ -1,0 +1,1 @@
+"""Sources of drafted tokens, behind one interface: `drafter.Drafter`."""

@@ -1,0 +1,1 @@
+"""The decoding methods, behind one interface: `method.Method`."""

@@ -1,0 +1,60 @@
+"""Check the choice of a method before any model loads, and then build it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mentored._spec.errors import MentoredError, shown, unknown
+from mentored._spec.numbers import whole_number
+from mentored._spec.rules import DEFAULT_RULE, LOSSLESS, Rule, parse_rule
+from mentored.gpu_impl._methods import speculative_setup
+from mentored.gpu_impl._methods.method import Method
+from mentored.gpu_impl._models.pair import Pair
+
+MAX_DRAFT_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Choice:
+    method: str
+    rule: Rule
+    draft_length: int | None  # None for "auto"
+    options: Mapping[str, Any]  # the method's own
+
+    @classmethod
+    def parse(
+        cls,
+        method: object = "speculative",
+        rule: object = None,
+        draft_length: object = "auto",
+        **options: Any,
+    ) -> "Choice":
+        if not isinstance(method, str) or method not in _METHODS:
+            raise unknown("method", method, _METHODS)
+        kind = _METHODS[method]
+        parsed = parse_rule(rule if rule is not None else DEFAULT_RULE if kind.drifts else LOSSLESS)
+        if not kind.drifts and parsed != LOSSLESS:
+            raise MentoredError(f"the method {method} takes no rule")
+        options = {name: value for name, value in options.items() if value is not None}
+        for name in options.keys() - set(kind.options):
+            raise MentoredError(f"the method {method} has no option {shown(name)}")
+        if isinstance(draft_length, str) and draft_length == "auto":
+            return cls(method, parsed, None, options)
+        length = whole_number(draft_length, 'draft_length (or "auto")', 0, MAX_DRAFT_LENGTH)
+        return cls(method, parsed, length, options)
+
+    def build(self, pair: Pair) -> Method:
+        return _METHODS[self.method].build(pair, self.rule, self.draft_length, **self.options)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    build: Callable[..., Method]  # (pair, rule, draft length, **options)
+    drifts: bool = True  # whether it takes a rule
+    options: tuple[str, ...] = ()
+
+
+_METHODS = {
+    "plain": _Kind(speculative_setup.plain, drifts=False),
+    "speculative": _Kind(speculative_setup.speculative),
+}

@@ -1,0 +1,42 @@
+"""Put together plain and speculative decoding from a pair of models."""
+
+from mentored._spec.errors import MentoredError
+from mentored._spec.rules import Rule
+from mentored.gpu_impl._drafters.automatic import LONGEST, AutomaticDrafter
+from mentored.gpu_impl._drafters.drafter import Drafter
+from mentored.gpu_impl._drafters.lookup import LookupDrafter
+from mentored.gpu_impl._drafters.model import ModelDrafter
+from mentored.gpu_impl._methods.speculative import Speculative, Weigher
+from mentored.gpu_impl._models.pair import Pair
+
+
+def plain(pair: Pair, rule: Rule, draft_length: int | None) -> Speculative:
+    return Speculative(pair.target_runner(), None, rule, pair.execution)
+
+
+def speculative(
+    pair: Pair, rule: Rule, draft_length: int | None, weigher: Weigher | None = None
+) -> Speculative:
+    """A fixed length drafts from the given draft alone, unmodified; None uses every trick."""
+    weigher = weigher or weigher_for(pair, rule)
+    target, static, auto = pair.target_runner(), pair.execution.static, draft_length is None
+    length = LONGEST if draft_length is None else draft_length
+    lookup, model = LookupDrafter(target, length), None
+    if pair.draft is not None:
+        runner, vocabulary = pair.draft_runner(quantised=auto), target.traits.vocabulary
+        model = ModelDrafter(runner, vocabulary, length, static, hidden=weigher is not None)
+    drafter: Drafter = model or lookup
+    if auto:
+        # A mixture gives a looked-up token its whole weight, however unlikely: text would loop.
+        copies = model is None or rule.name not in ("ensemble", "diversed")
+        drafter = AutomaticDrafter(target.traits, model, lookup if copies else None, static)
+    return Speculative(target, drafter, rule, pair.execution, auto, weigher)
+
+
+def weigher_for(pair: Pair, rule: Rule) -> Weigher | None:
+    """The trained head that `rule` names, if it names one."""
+    if rule.path is None:
+        return None
+    if pair.draft is None:
+        raise MentoredError("diversed reads a draft model's hidden states, so it cannot use lookup")
+    raise MentoredError("the decoder cannot load a diversed head")

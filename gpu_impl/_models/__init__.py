@@ -1,0 +1,1 @@
+"""Models and their caches, behind one interface: `runner.Runner`."""

@@ -1,0 +1,152 @@
+"""The one place that chooses a kernel, and a precision, for a model's linear layers."""
+
+import os
+import warnings
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mentored._spec.errors import MentoredError, unknown
+from mentored.gpu_impl._models.native import library
+from mentored.gpu_impl._models.native.matrix import Arena, NativeLinear
+from mentored.gpu_impl._models.runner import Cost
+
+KERNELS = ("native", "fbgemm", "torch")
+_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+_FLOAT16_MAX = torch.finfo(torch.float16).max
+
+# Bytes and floating-point operations a second. A draft length depends only on their ratio. The
+# CPU figures were measured on two cores; the GPU's are a data sheet's.
+_SPEEDS = {
+    "native": (27e9, 180e9),
+    "native dot": (27e9, 320e9),
+    "fbgemm": (25e9, 150e9),
+    "torch": (22e9, 20e9),
+    "gpu": (1.5e12, 150e12),
+}
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
+class Packer:
+    """Makes the linear layers of one model, and keeps count of what a pass through them costs.
+
+    `dtype` is what the user asked the weights to be rounded to. Without it none is rounded, but
+    for bfloat16 weights below 2^-17 under fbgemm, which move by at most 2^-25.
+    """
+
+    def __init__(self, device: torch.device, stored: torch.dtype, dtype: torch.dtype | None):
+        self.device, self._dtype = device, dtype
+        self.kernel = choose_kernel(device)
+        flags = library.instruction_flags()
+        self.native = library.load(flags) if self.kernel == "native" and flags else None
+        if dtype == torch.int8 and self.native is None:
+            raise MentoredError(
+                "dtype int8 needs the compiled CPU kernels: Linux on x86 with AVX2, and gcc"
+            )
+        self._dot = bool(dtype == torch.bfloat16 and self.native and self.native.has_bfloat16_dot())
+        # A CPU computes in float32, which is exact for any stored weight and no slower.
+        self.arithmetic = torch.float32 if device.type == "cpu" else dtype or stored
+        self._arena = Arena()
+        self._bytes = self._weights = self._plain_weights = 0
+
+    def __call__(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        if self.native is not None:
+            return self.pack_native(weight, bias)
+        bias = None if bias is None else self.floats(bias)
+        if self.kernel == "fbgemm":
+            weight = self._narrowed(weight)
+            if weight.dtype in _SIXTEEN_BITS and float(weight.abs().max()) <= _FLOAT16_MAX:
+                self._count(weight)
+                return _fbgemm_linear(weight.float(), bias)
+        elif self._dtype in _SIXTEEN_BITS:
+            weight = weight.to(self._dtype)
+        weight = self.floats(weight)
+        self._count(weight)
+        self._plain_weights += weight.numel()
+        return partial(torch.nn.functional.linear, weight=weight, bias=bias)
+
+    def pack_native(self, weight: Tensor, bias: Tensor | None = None) -> NativeLinear:
+        assert self.native is not None
+        weight, scale = weight.detach().cpu(), None
+        if self._dtype == torch.int8:
+            weight = weight.to(torch.float32, copy=True)
+            scale = weight.abs().amax(1).clamp(min=torch.finfo(torch.float32).tiny) / 127
+            weight = weight.div_(scale[:, None]).round_().to(torch.int8)
+        else:
+            weight = self._narrowed(weight)
+        self._count(weight)
+        bias = None if bias is None else self.floats(bias)
+        return NativeLinear(self.native, self._arena, weight, bias, scale, self._dot)
+
+    def floats(self, values: Tensor) -> Tensor:
+        """`values` on the device, in the type of its arithmetic."""
+        return values.detach().to(self.device, self.arithmetic).contiguous()
+
+    def cost(self, overhead: float) -> Cost:
+        """Of a pass through every layer made so far."""
+        kind = "torch" if 2 * self._plain_weights > self._weights else self.kernel
+        return nominal_cost(
+            self.device, "native dot" if self._dot else kind, self._bytes, self._weights, overhead
+        )
+
+    def describe(self) -> str:
+        bits = round(8 * self._bytes / max(self._weights, 1))
+        inputs = torch.bfloat16 if self._dot else self.arithmetic
+        return f"{self.kernel}, {bits}-bit weights, {str(inputs).removeprefix('torch.')} inputs"
+
+    def _narrowed(self, weight: Tensor) -> Tensor:
+        """`weight` as the user asked for it, or else in the fewest bits that hold it exactly."""
+        weight = weight.detach().cpu()
+        if self._dtype in _SIXTEEN_BITS:
+            return weight.to(self._dtype)
+        if weight.dtype in _SIXTEEN_BITS:
+            return weight
+        for dtype in _SIXTEEN_BITS:
+            if all(
+                torch.equal(part.to(dtype).to(part.dtype), part) for part in (weight[0], weight)
+            ):
+                return weight.to(dtype)
+        return weight.float()
+
+    def _count(self, weight: Tensor) -> None:
+        self._bytes += weight.nbytes
+        self._weights += weight.numel()
+
+
+def nominal_cost(device: torch.device, kind: str, size: int, weights: int, overhead: float) -> Cost:
+    """Of a pass through `weights` numbers that take `size` bytes."""
+    bandwidth, flops = _SPEEDS[kind if device.type == "cpu" else "gpu"]
+    return Cost(overhead, size / bandwidth, 2 * weights / flops)
+
+
+def choose_kernel(device: torch.device) -> str:
+    """The fastest that works here, from the one named by MENTORED_KERNELS down."""
+    first = os.environ.get("MENTORED_KERNELS") or KERNELS[0]
+    if first not in KERNELS:
+        raise unknown("MENTORED_KERNELS", first, KERNELS)
+    if device.type != "cpu" or first == "torch":
+        return "torch"
+    flags = library.instruction_flags()
+    if first == "native" and flags is not None and library.load(flags) is not None:
+        return "native"
+    return "fbgemm" if _fbgemm_works() else "torch"
+
+
+def _fbgemm_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch announces that these operators will move
+        packed = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
+    return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, packed)
+
+
+def _fbgemm_works() -> bool:
+    identity = torch.eye(2, dtype=torch.float32)
+    try:
+        return torch.equal(_fbgemm_linear(identity, None)(identity), identity)
+    except (AttributeError, RuntimeError, NotImplementedError):
+        return False

@@ -1,0 +1,183 @@
+"""Generate text, for one prompt or a file of them.
+
+With no PROMPT and no --input, the prompt is read from standard input.
+"""
+
+import argparse
+import sys
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from mentored._spec.errors import MentoredError
+from mentored._spec.numbers import real_number, whole_number
+from mentored.cli import _decoding, _methods
+from mentored.cli._output import note, print_json, printable
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from mentored._files.journal import Journal
+    from mentored.gpu_impl._engine import Engine
+    from mentored.gpu_impl._loop import Generation
+    from mentored.gpu_impl._methods.choice import Choice
+    from mentored.gpu_impl._results import Result
+
+_SETTINGS = (
+    *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("suppress_tokens", "seed", "stop", "raw", "drift"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT")
+    _decoding.add_model_arguments(parser)
+    _decoding.add_rule_arguments(parser)
+    _methods.add_method_arguments(parser)
+    parser.add_argument("--drift", action="store_true", help="measure the KL from the target")
+    sampling = parser.add_argument_group(
+        "sampling", "Unset: what the target's generation config states, else temperature 0.7."
+    )
+    sampling.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
+    sampling.add_argument("--temperature", type=float, metavar="T")
+    sampling.add_argument("--top-k", type=int, metavar="K")
+    sampling.add_argument("--top-p", type=float, metavar="P")
+    sampling.add_argument("--min-p", type=float, metavar="P")
+    sampling.add_argument("--repetition-penalty", type=float, metavar="R")
+    sampling.add_argument(
+        "--suppress-token",
+        dest="suppress_tokens",
+        type=int,
+        action="append",
+        metavar="ID",
+        help="ban a token (repeatable)",
+    )
+    sampling.add_argument("--seed", type=int)
+    sampling.add_argument("--stop", action="append", metavar="TEXT", help="end here (repeatable)")
+    sampling.add_argument("--raw", action="store_true", help="skip the chat template")
+    batch = parser.add_argument_group("a file of prompts")
+    batch.add_argument("--input", metavar="FILE", help="plain text, JSON Lines or a table")
+    batch.add_argument("--output", metavar="FILE", help="JSON Lines; run again to resume")
+    batch.add_argument("--batch-size", type=int, default=8, metavar="N")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_numbers(args)
+    if (args.input is None) != (args.output is None):
+        raise MentoredError("--input and --output go together")
+    if args.input is None:
+        return _one(args, _prompt(args))
+    if args.prompt is not None:
+        raise MentoredError("give a PROMPT or --input, not both")
+    return _many(args)
+
+
+def _check_numbers(args: argparse.Namespace) -> None:
+    """Refuse what can be refused before gigabytes are loaded."""
+    whole_number(args.batch_size, "--batch-size", least=1)
+    for name in ("max_new_tokens", "top_k", "seed"):
+        whole_number(getattr(args, name) or 0, "--" + name.replace("_", "-"), most=2**64 - 1)
+    for name, most in (("temperature", 1e30), ("top_p", 1), ("min_p", 1)):
+        real_number(getattr(args, name) or 0, "--" + name.replace("_", "-"), most=most)
+
+
+def _prompt(args: argparse.Namespace) -> str:
+    prompt: str | None = args.prompt
+    if prompt is None and sys.stdin is not None and not sys.stdin.isatty():
+        try:
+            prompt = sys.stdin.read().removeprefix("\ufeff").rstrip("\r\n")
+        except UnicodeDecodeError:
+            raise MentoredError("standard input is not UTF-8 text") from None
+    if not prompt:
+        raise MentoredError('give a prompt, as in: mentored generate "Why is the sky blue?"')
+    return prompt
+
+
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in _SETTINGS}
+
+
+def _load(args: argparse.Namespace, choice: "Choice") -> "Engine":
+    pair = _decoding.load_pair(args, drafts=choice.method != "plain")
+    from mentored.gpu_impl._engine import Engine
+
+    return Engine(pair, choice.build(pair))
+
+
+def _as_json(result: "Result") -> dict[str, object]:
+    return {
+        "text": result.text,
+        "token_ids": result.token_ids,
+        "finish_reason": result.finish_reason,
+        "stats": asdict(result.stats),
+    }
+
+
+def _one(args: argparse.Namespace, prompt: str) -> int:
+    choice = _methods.read_choice(args)
+    with closing(_load(args, choice)) as engine:
+        generation = engine.prepare(prompt, engine.settings(_settings(args)))
+        for piece in engine.pieces(generation):
+            if not args.json:
+                print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    result = generation.result()
+    if args.json:
+        print_json(_as_json(result))
+    else:
+        print(flush=True)
+        greedy = generation.sequence.sampling.greedy
+        note(_methods.summary(result.stats, len(result.token_ids), choice, greedy))
+    return 0
+
+
+def _many(args: argparse.Namespace) -> int:
+    from mentored._files.journal import Journal
+
+    choice = _methods.read_choice(args)
+    target, draft = _decoding.model_names(args)
+    identity = {"target": target, "draft": draft, "dtype": args.dtype, "method": choice.method}
+    identity |= {"rule": str(choice.rule), **choice.options, **_settings(args)}
+    with Journal(args.output, args.input, identity) as journal:
+        resumed = journal.done
+        if resumed < journal.total:
+            with closing(_load(args, choice)) as engine:
+                _fill(journal, engine, args)
+        counts = {"rows": journal.total, "resumed": resumed, "failed": journal.failed}
+    if args.json:
+        print_json({"output": args.output, **counts})
+    else:
+        note(
+            f"{counts['rows']} rows are in {args.output}: {resumed} from an earlier run,"
+            f" {counts['failed']} with an error."
+        )
+    return 0
+
+
+def _fill(journal: "Journal", engine: "Engine", args: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    settings, running = engine.settings(_settings(args)), {}
+    with tqdm(total=journal.total, initial=journal.done, unit="prompt", disable=None) as bar:
+
+        def record(index: int, fields: dict[str, object]) -> None:
+            row = running.pop(index)
+            journal.record(row, fields)
+            if "error" in fields:
+                bar.write(printable(f"row {index} failed: {fields['error']}"), sys.stderr)
+            bar.update()
+
+        def waiting() -> "Iterator[Generation]":
+            for row in journal.pending():
+                running[row.index] = row
+                try:
+                    if row.error:
+                        raise MentoredError(row.error)
+                    yield engine.prepare(row.prompt, settings, row.index)
+                except MentoredError as error:
+                    record(row.index, {"error": str(error)})
+
+        for generation in engine.run(waiting(), args.batch_size):
+            if generation.error is not None:
+                record(generation.index, {"error": str(generation.error)})
+            elif generation.finished:
+                record(generation.index, _as_json(generation.result()))

@@ -1,0 +1,26 @@
+"""Every way in which a decoder can run."""
+
+import pytest
+
+from mentored.gpu_impl._graphs import Execution
+from mentored.gpu_impl._models import llama_weights
+
+PATHS = [
+    "native",
+    "fbgemm",
+    "torch",
+    "static",
+    "general",
+    pytest.param("cuda", marks=pytest.mark.cuda),
+]
+
+
+def take(path, monkeypatch):
+    """Make decoders take `path`, and return their device. "static" is the GPU's code on a CPU."""
+    if path in ("fbgemm", "torch", "static"):
+        monkeypatch.setenv("MENTORED_KERNELS", "fbgemm" if path == "fbgemm" else "torch")
+    if path == "static":
+        monkeypatch.setattr(Execution, "on", lambda device, compile: Execution(static=True))
+    if path == "general":
+        monkeypatch.setattr(llama_weights, "is_supported", lambda config, names: False)
+    return "cuda" if path == "cuda" else "cpu"

@@ -1,0 +1,109 @@
+"""Whole generated sequences against the oracle's exact law."""
+
+import pytest
+
+from mentored import Decoder
+from mentored.gpu_impl._drafters import automatic
+from mentored.gpu_impl._kernels import verification
+from mentored.gpu_impl._models.slots import SlotRow
+from mentored.reference import sequence_law
+from tests.gpu_impl.paths import PATHS, take
+from tests.gpu_impl.toys import FALSE_ALARM, exact_model, fit, sample, tiny
+
+PROMPT = [0, 1, 2, 0, 1]
+LENGTH = 4
+LOSSY = [
+    *("odds=3", "kl=0.1", "reverse_kl=0.1", "hellinger=0.03", "chi2=0.2", "reverse_chi2=0.2"),
+    *("tv=0.15", "tv2=0.4", "amari(2)=0.1", "acceptance=0.85", "boosted=0.15", "ensemble=0.5"),
+    "lenience=0.5",
+]
+
+
+@pytest.fixture(scope="module")
+def target():
+    return tiny(seed=1)
+
+
+@pytest.fixture(scope="module")
+def draft():
+    return tiny(seed=2)
+
+
+@pytest.fixture
+def drafts_always_pay(monkeypatch):
+    """Tiny models cost the same, so "auto" would rightly never draft."""
+    monkeypatch.setattr(automatic.Costs, "round", lambda self, rows, drafts, steps: 1 + steps / 20)
+
+
+def law(draft, target, rule, length=LENGTH, **options):
+    models = exact_model(draft, PROMPT), exact_model(target, PROMPT)
+    return sequence_law(*models, rule, 2, length, **options)
+
+
+@pytest.mark.parametrize("rule", ["lossless", "odds=3"])
+@pytest.mark.parametrize("path", PATHS)
+def test_every_path_follows_the_oracle(target, draft, path, rule, monkeypatch):
+    decoder = Decoder(target, draft, rule, draft_length=2, device=take(path, monkeypatch))
+    assert fit(sample(decoder, PROMPT, LENGTH, 1000), law(draft, target, rule)) > FALSE_ALARM
+
+
+@pytest.mark.parametrize("rule", LOSSY)
+def test_each_lossy_rule_follows_the_oracle_and_not_the_target(target, draft, rule):
+    counts = sample(Decoder(target, draft, rule, draft_length=2), PROMPT, 3)
+    assert fit(counts, law(draft, target, rule, 3)) > FALSE_ALARM
+    assert fit(counts, law(draft, target, "lossless", 3)) < FALSE_ALARM
+
+
+@pytest.mark.parametrize("batch_size", [1, 7])
+def test_rows_that_end_early_and_are_replaced_keep_the_law(target, draft, batch_size):
+    decoder = Decoder(target, draft, "odds=3", draft_length=2)
+    counts = sample(decoder, PROMPT, LENGTH, 800, batch_size, eos_token_id=2)
+    assert fit(counts, law(draft, target, "odds=3", eos=[2])) > FALSE_ALARM
+
+
+@pytest.mark.usefixtures("drafts_always_pay")
+@pytest.mark.parametrize(
+    ("path", "batch_size"),
+    [
+        ("native", 1),
+        ("native", 250),
+        ("static", 250),
+        pytest.param("cuda", 8, marks=pytest.mark.cuda),
+    ],
+)
+def test_automatic_drafting_is_lossless(target, draft, path, batch_size, monkeypatch):
+    """Block verification, an int8 draft, early stops and lookup, all at once."""
+    decoder = Decoder(target, draft, "lossless", device=take(path, monkeypatch))
+    assert decoder.generate(PROMPT, 30, temperature=1, seed=0).stats.accepted > 0
+    counts = sample(decoder, PROMPT, LENGTH, 1200, batch_size)
+    assert fit(counts, law(target, target, "lossless")) > FALSE_ALARM
+
+
+@pytest.mark.usefixtures("drafts_always_pay")
+@pytest.mark.parametrize("draft_length", [3, "auto"])
+def test_lookup_is_lossless(target, draft_length):
+    decoder = Decoder(target, "lookup", "lossless", draft_length=draft_length)
+    assert decoder.generate(PROMPT, 30, temperature=1, seed=0).stats.accepted > 0
+    assert fit(sample(decoder, PROMPT, LENGTH), law(target, target, "lossless")) > FALSE_ALARM
+
+
+def test_plain_decoding_is_the_target(target):
+    counts = sample(Decoder(target, method="plain"), PROMPT, LENGTH)
+    assert fit(counts, law(target, target, "lossless")) > FALSE_ALARM
+
+
+def residual_from_the_target(decoder, monkeypatch):
+    monkeypatch.setattr(verification, "_residual", lambda goal, pi, draft: pi)
+
+
+def rewound_by_one_too_few(decoder, monkeypatch):
+    rewind, pool = SlotRow.rewind, decoder._engine._method._target._pool
+    monkeypatch.setattr(SlotRow, "rewind", lambda row, n: rewind(row, n + (row._pool is pool)))
+
+
+@pytest.mark.parametrize("rule", ["lossless", "odds=3"])
+@pytest.mark.parametrize("plant", [residual_from_the_target, rewound_by_one_too_few])
+def test_a_planted_fault_is_caught(target, draft, rule, plant, monkeypatch):
+    decoder = Decoder(target, draft, rule, draft_length=2)
+    plant(decoder, monkeypatch)
+    assert fit(sample(decoder, PROMPT, LENGTH, 1000), law(draft, target, rule)) < FALSE_ALARM

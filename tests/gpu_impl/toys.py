@@ -1,0 +1,130 @@
+"""Tiny real transformers models, and a test of sampled sequences against an exact law."""
+
+from collections import Counter
+from fractions import Fraction
+from functools import cache
+
+import torch
+import transformers
+from scipy.stats import chisquare
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+FALSE_ALARM = 1e-4
+WINDOW = 4
+_LLAMA_LIKE = {
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+_ALTERNATING = ["sliding_attention", "full_attention"]
+_QWEN = {"use_sliding_window": True, "sliding_window": WINDOW, "layer_types": _ALTERNATING}
+_GEMMA = {"head_dim": 8, "sliding_window": WINDOW, "layer_types": _ALTERNATING}
+FAMILIES = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
+    "llama": _LLAMA_LIKE,
+    "mistral": {**_LLAMA_LIKE, "sliding_window": WINDOW},
+    "qwen2": {**_LLAMA_LIKE, **_QWEN},
+    "qwen3": {**_LLAMA_LIKE, **_QWEN, "head_dim": 20},
+    "gemma2": {**_LLAMA_LIKE, **_GEMMA},
+    "gemma3_text": {**_LLAMA_LIKE, **_GEMMA},
+}
+
+
+def tiny(family="llama", vocabulary=3, seed=0, context=128, spread=0.2, **options):
+    """Random weights, large enough that every token of the prefix matters. It has no EOS."""
+    options = {**FAMILIES.get(family, {}), "tie_word_embeddings": False, **options}
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=vocabulary, max_position_embeddings=context, **{**ids, **options}
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            is_gain = weight.ndim == 1 and name.endswith("weight") and "gemma" not in family
+            weight.copy_(is_gain + spread * torch.randn(weight.shape, generator=generator))
+    return model
+
+
+def constant(probabilities, context=128):
+    """A Llama whose law is `probabilities` after every prefix."""
+    model = tiny(vocabulary=len(probabilities), context=context, spread=0, rms_norm_eps=1e-12)
+    with torch.no_grad():
+        model.model.embed_tokens.weight.fill_(1)
+        model.lm_head.weight[:, 0] = torch.tensor(probabilities).log().clamp(min=-1e4)
+    return model
+
+
+def scripted(successors, vocabulary, context=128):
+    """A Llama that always follows token t with successors[t], or else with 0."""
+    width = 8 * (vocabulary // 8 + 1)
+    model = tiny(vocabulary=vocabulary, context=context, spread=0, hidden_size=width)
+    with torch.no_grad():
+        for token in range(vocabulary):
+            model.model.embed_tokens.weight[token, token] = 1
+            model.lm_head.weight[successors.get(token, 0), token] = 100
+    return model
+
+
+def byte_tokenizer(shift=0):
+    """One token for each byte, so that a character can span tokens."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {letter: (index + shift) % 256 for index, letter in enumerate(alphabet)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def saved(model, folder, tokenizer=None):
+    model.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def exact_model(model, prompt, process=None):
+    """The model for the oracle, prefix -> Fractions, from transformers' uncached forward pass."""
+
+    @cache
+    def law(prefix):
+        ids = torch.tensor([[*prompt, *prefix]], device=model.device)
+        with torch.no_grad():
+            logits = model(ids, use_cache=False).logits[:, -1].double()
+        weights = (logits if process is None else process(ids, logits))[0].softmax(-1).tolist()
+        weights = [Fraction(round(weight * 2**40)) for weight in weights]
+        return [weight / sum(weights) for weight in weights]
+
+    return law
+
+
+def sample(decoder, prompt, length, count=1500, batch_size=250, **settings):
+    """How often each sequence came out."""
+    settings = {"temperature": 1, "seed": 0, **settings}
+    results = decoder.generate_batch([prompt] * count, length, batch_size=batch_size, **settings)
+    return Counter(tuple(result.token_ids) for result in results)
+
+
+def fit(counts, law):
+    """The p-value of the counts under the law: 0 if anything impossible was seen."""
+    if any(not law.get(outcome) for outcome in counts):
+        return 0.0
+    total, cells = counts.total(), [[0, 0.0]]
+    for outcome, chance in sorted(law.items(), key=lambda item: -item[1]):
+        if cells[-1][1] >= 10:  # pool rare outcomes, for which chi-square is no approximation
+            cells.append([0, 0.0])
+        cells[-1][0] += counts[outcome]
+        cells[-1][1] += float(chance) * total
+    if cells[-1][1] < 10 and len(cells) > 1:
+        seen, expected = cells.pop()
+        cells[-1] = [cells[-1][0] + seen, cells[-1][1] + expected]
+    return chisquare(*zip(*cells, strict=True), sum_check=False).pvalue if len(cells) > 1 else 1.0
+
+
+def greedy(model, prompt, length, **settings):
+    """transformers' own greedy tokens."""
+    ids = torch.tensor([prompt], device=model.device)
+    output = model.generate(ids, max_new_tokens=length, do_sample=False, **settings)
+    return output[0, len(prompt) :].tolist()
