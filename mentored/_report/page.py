@@ -13,6 +13,13 @@ import mentored
 
 _SPANS = re.compile(r"(\$\$.+?\$\$|\$.+?\$|`.+?`)", re.S)
 
+# Browsers pad a slash, run "log" into its argument, and raise a prime twice.
+_SPACING = (
+    (r"<mo>&#x0002F;</mo>", '<mo lspace="0" rspace="0">/</mo>'),
+    (r"<mi>(log|exp|tanh)</mi>", r'<mo lspace="0.15em" rspace="0.15em">\1</mo>'),
+    (r"<msup>(<mi>[^<]*</mi>)<mi>&#x02032;</mi></msup>", r"<mrow>\1<mi>′</mi></mrow>"),
+)
+
 
 @dataclass(frozen=True)
 class Table:
@@ -50,7 +57,10 @@ def _typeset(span: str) -> Markup:
     if span.startswith("`"):
         return Markup("<code>{}</code>").format(span.strip("`"))
     display = "block" if span.startswith("$$") else "inline"
-    formula = Markup(convert(span.strip("$"), display=display))
+    mathml = convert(span.strip("$"), display=display)
+    for pattern, replacement in _SPACING:
+        mathml = re.sub(pattern, replacement, mathml)
+    formula = Markup(mathml)
     return Markup('<span class="formula {}">{}</span>').format(display, formula)
 
 

@@ -54,7 +54,7 @@ def costs(x: Reading) -> Figure:
         spent = [float(curve.divergence(name, at.acceptance)) for at in points]
         axes.plot([float(x[1](at)) for at in points], spent, label=name, linewidth=1.3)
     axes.set_ylim(0, 1.5)
-    axes.legend(fontsize=7.5, loc="lower right" if x is A else "upper left", labelspacing=0.25)
+    figure.legend(fontsize=7.5, loc="outside upper center", ncols=4, frameon=False, columnspacing=1)
     return figure
 
 

@@ -244,7 +244,7 @@ def one_round(case: tuple[list[Pair], Fraction], trial: Trial) -> None:
     trial.at_most(limit * len(pis), plain * factor, "the reference's bound", tolerance=TOLERANCE)
 
 
-def _slack_picture(title: str, models: int) -> Figure:
+def slack_picture(title: str, models: int) -> Figure:
     random, points = Random(0), list[tuple[Fraction, Fraction]]()
     while len(points) < 150:
         skill = 7 * random.random()
@@ -269,11 +269,12 @@ def _slack_picture(title: str, models: int) -> Figure:
 @TOPIC.exhibit(
     "slack",
     "How much slack the bounds leave",
-    """Random samples of 12 examples and three tokens, with models of every skill. The bounds are
-    close only where the advantage is near 0 and they are near 1.""",
+    """Random samples of 12 examples and three tokens, with models of every skill. On these the
+    bounds are loose. They come close on the barely useful models that the claims also draw, whose
+    advantage is near 0.""",
 )
 def slack_pictures() -> list[Panel]:
     return [
-        _slack_picture("Theorem 4.2, five models", 5),
-        _slack_picture("Theorem 4.8, at odds=1.2", 2),
+        slack_picture("Theorem 4.2, five models", 5),
+        slack_picture("Theorem 4.8, at odds=1.2", 2),
     ]

@@ -67,7 +67,11 @@ def _check_growth(sample: Sample, delta: Fraction, trial: Trial) -> None:
     """Equation (61), for one round fewer than there are models."""
     *edges, _ = Ensemble(*sample).edges
     promised = edges[0] ** 2 * ((1 + delta) ** (2 * len(edges)) - 1) / (2 * delta + delta**2)
-    trial.at_most(promised, sum(edge**2 for edge in edges), "the promise, against the advantage")
+    trial.at_most(
+        promised,
+        sum(edge**2 for edge in edges),
+        f"the bound at T = {len(edges)}, against the advantage",
+    )
 
 
 @TOPIC.claim(
@@ -75,7 +79,7 @@ def _check_growth(sample: Sample, delta: Fraction, trial: Trial) -> None:
     source="Lemma 6.2",
     statement=r"""If $\mu_t > 0$, $E_t(t+1) \ge (1 - \beta)\mu_t$ and
     $E_t(t, t+1) \le 1 - \beta - (1 + \delta)\mu_t^2$ for $t \le T$, the advantage is at least
-    $\mu_1^2((1 + \delta)^{2T} - 1)/(2\delta + \delta^2)$. (Here $T = 2$.)""",
+    $\mu_1^2((1 + \delta)^{2T} - 1)/(2\delta + \delta^2)$.""",
     evidence=Evidence.EXACT,
     code=[Ensemble],
     counterexamples=[
@@ -185,7 +189,8 @@ def swap(sample: Sample, trial: Trial) -> None:
 @TOPIC.claim(
     "correlation.limit_as_printed",
     source="Lemma 6.4",
-    statement=r"""That limit $\rho$ is below 0.34. (A misprint: the proof has 0.35.)""",
+    statement=r"""The covariance below which taking the weaker model first wins is less than
+    0.34. (A misprint: the proof has 0.35.)""",
     evidence=Evidence.EXACT,
     code=[Ensemble],
     counterexamples=[_NEAR_THE_LIMIT],

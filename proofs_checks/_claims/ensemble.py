@@ -32,7 +32,8 @@ TOPIC = Topic(
     $\varepsilon = \min_i \min(p_i/q_i, q_i/p_i)$ and $1 + \varrho = \min_i \max(p_i/q_i, q_i/p_i)$,
     or anything smaller. Theorem 4.7 clamps the draft's edge by (49) and takes
     $\alpha = c_2/(c_1 + c_2)$, which is $\varrho\varepsilon/(1 + \varrho\varepsilon)$ when that
-    clamp is active. A counterexample that gives only $p$ and $q$ has it active.""",
+    clamp is active. A counterexample that gives only $p$ and $q$ has it active; one
+    that gives logits lists the target's first.""",
 )
 
 _TILTED = st.tuples(pairs(3, 5, ties=False), SHARES)
@@ -124,8 +125,8 @@ def _one_example(target: tuple[int, ...], draft: tuple[int, ...]) -> Sample:
 @TOPIC.claim(
     "ensemble.optimal_as_printed",
     source="Theorem 4.7",
-    statement=r"""With that $\alpha$, the ensemble $v_\alpha$ is optimal for total variation, so by
-    Theorem 3.4 it lies between $p$ and $q$. (Logits are the target's, then the draft's.)""",
+    statement=r"""With $\alpha$ from (48) and (49), the ensemble $v_\alpha$ is optimal for
+    total variation, so by Theorem 3.4 it lies between $p$ and $q$.""",
     evidence=Evidence.INTERVAL,
     counterexamples=[
         Pair(law("0.05 0.25 0.7"), law("0.5 0.3 0.2")),
@@ -211,7 +212,7 @@ def distance_rescaled(sample: Sample, trial: Trial) -> None:
     "ensemble.advantage_as_printed",
     source="Theorem 4.7",
     statement=r"""The advantage $\mu_1^2 + \mu_2^2$ is at least
-    $(1 + \varrho^2\varepsilon^2)\mu_1^2$. (Logits are the target's, then the draft's.)""",
+    $(1 + \varrho^2\varepsilon^2)\mu_1^2$.""",
     evidence=Evidence.INTERVAL,
     counterexamples=[_one_example((1, 0), (10, 9))],
     repaired_by="ensemble.advantage",
@@ -219,7 +220,7 @@ def distance_rescaled(sample: Sample, trial: Trial) -> None:
 def advantage_as_printed(sample: Sample, trial: Trial) -> None:
     _, _, share, _, (first, second) = _setting(sample)
     below(
-        trial, (1 + share**2) * first**2, first**2 + second**2, "the promise, against the advantage"
+        trial, (1 + share**2) * first**2, first**2 + second**2, "the bound, against the advantage"
     )
 
 

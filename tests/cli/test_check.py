@@ -1,0 +1,115 @@
+import json
+import re
+import subprocess
+import sys
+from fractions import Fraction
+
+import pytest
+
+from mentored.cli import main
+from mentored.reference import Curve, Solution, boosting
+
+
+def check(capsys, *arguments):
+    status = main(["check", *map(str, arguments)])
+    return status, *capsys.readouterr()
+
+
+def test_json_has_the_promised_fields_and_a_refutation_is_no_failure(capsys):
+    status, out, err = check(capsys, "support.as_printed", "clamp.example", "--json")
+    claims = json.loads(out)["claims"]
+    assert status == 0
+    assert [(c["id"], c["source"], c["status"], c["cases"]) for c in claims] == [
+        ("clamp.example", "ours", "holds", 5),
+        ("support.as_printed", "Lemma 6.1", "refuted", 2),
+    ]
+    assert "3/4 exceeds 1/2" in claims[1]["counterexamples"][0]["message"]
+    assert "[2/2] support.as_printed: refuted" in err
+
+
+@pytest.mark.parametrize(
+    ("pattern", "ids"),
+    [
+        ("odds", ["odds.clamp", "odds.kl", "odds.allocation"]),
+        (" ODDS.KL ", ["odds.kl"]),
+        ("tv.*e*s", ["tv.members"]),
+    ],
+)
+def test_claims_are_chosen_by_group_id_or_wildcard(capsys, pattern, ids):
+    _, out, _ = check(capsys, pattern, "--list", "--json")
+    assert [claim["id"] for claim in json.loads(out)["claims"]] == ids
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["clamp.optimum"], "Did you mean clamp.optimal?"),
+        (["clmap"], "Did you mean clamp?"),
+        ([""], "unknown claim"),
+        (["--examples", 0], "--examples must be at least 1"),
+        (["--seed", -1], "--seed must be at least 0"),
+        (["--report", __file__], "is not a folder"),
+    ],
+)
+def test_bad_input_is_refused_before_any_check(capsys, arguments, message):
+    status, out, err = check(capsys, *arguments)
+    assert (status, out) == (2, "")
+    assert message in err
+    assert "holds" not in err
+
+
+def test_a_run_loads_no_torch_and_leaves_only_its_report(tmp_path):
+    script = (
+        "import sys; from mentored.cli import main;"
+        "status = main(['check', 'odds', '--examples', '5', '--report', 'a/b']);"
+        "sys.exit(status or 'torch' in sys.modules)"
+    )
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert run.returncode == 0, run.stderr
+    assert re.search(rb"odds.kl +ours +holds +interval-bounded +\d", run.stdout)
+    written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*")}
+    assert written == {"a", "a/b", "a/b/report.html", "a/b/report.json"}
+    assert json.loads((tmp_path / "a/b/report.json").read_text())["version"] == 1
+
+
+def skewed(owner, name):
+    """A method that gets its last argument a billionth too large."""
+    method = getattr(owner, name)
+    factor = 1 + Fraction(1, 10**9)
+    return owner, name, lambda *given, **rest: method(*given[:-1], given[-1] * factor, **rest)
+
+
+def counts_successes(self, margin=None, error=boosting.Ensemble.error):
+    value, limit = error(self, margin)
+    return boosting.Bound(1 - value, limit)
+
+
+@pytest.mark.parametrize(
+    ("fault", "claim"),
+    [
+        (skewed(Curve, "at_odds"), "odds.clamp"),
+        (skewed(Curve, "at_a"), "curve.query"),
+        (skewed(Curve, "at_budget"), "curve.budget"),
+        (skewed(Curve, "at_budget"), "sequence.budget"),
+        (skewed(Curve, "at_budget"), "agreement.rules"),
+        (skewed(Curve, "at_acceptance"), "duality.certificate"),
+        ((Solution, "residual", property(lambda self: self.target)), "problem.equivalence"),
+        ((boosting.Ensemble, "error", counts_successes), "boosting.ensemble_bound"),
+    ],
+)
+def test_a_fault_planted_in_the_reference_exits_1(capsys, monkeypatch, fault, claim):
+    monkeypatch.setattr(*fault)
+    status, out, _ = check(capsys, claim)
+    assert status == 1
+    assert re.search(rf"\n{claim} failed: .+\n  on .+", out)
+
+
+def test_broken_code_still_gets_its_report(capsys, monkeypatch, tmp_path):
+    def broken(*_, **__):
+        raise RuntimeError("<b>planted</b>")
+
+    monkeypatch.setattr(Curve, "__init__", broken)
+    status, _, _ = check(capsys, "tv.optimal_set", "--report", tmp_path)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert status == 1
+    assert page.count("RuntimeError: &lt;b&gt;planted&lt;/b&gt;") == 2  # the claim and its figure

@@ -1,0 +1,70 @@
+import re
+from collections import Counter
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from mentored.proofs_checks._claims import select
+from mentored.proofs_checks._report.page import page
+from mentored.proofs_checks._report.results import results
+from mentored.proofs_checks._runner import Outcome
+
+ROOT = Path(__file__).parents[2]
+
+NUMBERED = {
+    "Theorem": "3.4 3.7 3.12 3.13 4.2 4.7 4.8 5.1 5.4",
+    "Lemma": "3.2 3.5 3.6 3.8 3.9 4.5 5.2 5.3 6.1 6.2 6.4",
+    "Corollary": "3.10",
+}
+
+
+class Tags(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.found = []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.found.append((tag, dict(attributes)))
+
+
+@pytest.fixture(scope="module")
+def data():
+    return results([Outcome(claim) for claim in select()], 0, 1)
+
+
+def test_every_numbered_statement_of_the_paper_has_a_claim():
+    wanted = {
+        f"{kind} {number}" for kind, numbers in NUMBERED.items() for number in numbers.split()
+    }
+    assert wanted <= {claim.source for claim in select()}
+
+
+def test_the_code_is_where_the_report_says(data):
+    for claim in data["claims"]:
+        for place in (claim["check"], *claim["code"]):
+            path, name = place.split(": ")
+            source = (ROOT / path).read_text(encoding="utf-8")
+            assert re.search(rf"(def|class) {name.rpartition('.')[2]}\b", source), place
+
+
+def test_the_page_draws_everything_and_stands_alone(data):
+    html = page(data)
+    assert "not drawn" not in html
+    for name in [*(f"Figure {n}" for n in range(1, 5)), *(f"Table {n}" for n in range(2, 7))]:
+        assert f"{name}, redrawn" in html
+    assert not re.search(r"\$|\\[a-z]", html), "a formula was not typeset"
+    tags = Tags(html).found
+    ids = Counter(attributes["id"] for _, attributes in tags if "id" in attributes)
+    assert ids.most_common(1)[0][1] == 1
+    links = {value for _, a in tags for key, value in a.items() if key.endswith(("href", "src"))}
+    assert links - {f"#{name}" for name in ids} == {"data:,"}
+
+
+def test_the_docs_name_only_claims_that_exist():
+    ids = {claim.id for claim in select()}
+    groups = "|".join({name.partition(".")[0] for name in ids})
+    for name in ("mathematics.md", "theorems.md"):
+        text = (ROOT / "docs" / name).read_text(encoding="utf-8")
+        assert set(re.findall(rf"`((?:{groups})\.\w+)`", text)) <= ids
