@@ -28,7 +28,7 @@ class Generation:
         self._prompt_tokens = len(sequence.ids)
         self._rounds = self._drafted = 0
         self._seconds = self._kl = 0.0
-        self._method_stats: dict[str, float | None] = {}
+        self._method_stats: dict[str, Any] = {}
 
     @property
     def finished(self) -> bool:

@@ -115,7 +115,7 @@ class Settings:
             raise MentoredError("logits_processor must be a list of functions (input_ids, scores)")
         return _chained(chain + own) if chain or own else None
 
-    def _sequence_bias(self) -> dict[tuple[int, ...], float]:
+    def _sequence_bias(self) -> Any:
         pairs = self._values.get("sequence_bias", [])
         pairs = list(pairs.items()) if isinstance(pairs, Mapping) else self._list("sequence_bias")
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
@@ -138,7 +138,7 @@ class Settings:
 
     def _ids(self, name: str, strict: bool = True) -> list[int]:
         value = self._values.get(name, [])
-        ids = [value] if isinstance(value, Integral) else self._list(name)
+        ids: list[Any] = [value] if isinstance(value, Integral) else self._list(name)
         if not strict:  # a small model's configuration often keeps its family's ids
             ids = [token for token in ids if 0 <= token < self._target.vocabulary]
         return self._phrase(ids, name) if ids else []

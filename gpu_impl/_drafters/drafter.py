@@ -27,12 +27,14 @@ class Drafter(Protocol):
 
     def advance(self, sequences: list[Sequence], outcomes: list[Outcome]) -> None:
         """Learn what the round emitted, before that is appended to the sequences."""
+        return
 
     def finish(self, sequence: Sequence) -> None:
         """Free what the sequence holds."""
 
     def close(self) -> None:
         """Free whatever garbage collection would not."""
+        return
 
 
 def kept_drafts(outcome: Outcome) -> int:

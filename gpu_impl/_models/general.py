@@ -82,7 +82,7 @@ class GeneralRunner(Runner[GeneralRow]):
             tokens = tokens[:, : counts[0]]
         device, fed = self.traits.device, tokens.shape[1]
         lengths = upload([row.length for row in rows], device)[:, None]
-        cache = self._joined(rows, past)
+        cache: Any = self._joined(rows, past)
         options: dict[str, Any] = {self._cache_name: cache, "use_cache": True}
         if any(row.length < past for row in rows):
             visible = torch.arange(past + fed, device=device) >= past - lengths

@@ -15,13 +15,14 @@ from mentored.gpu_impl._models.runner import Cost
 
 KERNELS = ("native", "fbgemm", "torch")
 _SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+_QUANTISED_ROWS = 1024  # at a time, so that their float32 copy stays in the CPU's cache
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 # Bytes and floating-point operations a second. A draft length depends only on their ratio. The
 # CPU figures were measured on two cores; the GPU's are a data sheet's.
 _SPEEDS = {
-    "native": (27e9, 180e9),
-    "native dot": (27e9, 320e9),
+    "native": (32e9, 170e9),
+    "native dot": (32e9, 310e9),
     "fbgemm": (25e9, 150e9),
     "torch": (22e9, 20e9),
     "gpu": (1.5e12, 150e12),
@@ -54,9 +55,11 @@ class Packer:
         self._arena = Arena()
         self._bytes = self._weights = self._plain_weights = 0
 
-    def __call__(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def __call__(self, parts: list[Tensor], bias: Tensor | None = None) -> Linear:
+        """One layer whose weight is `parts`, each [outputs, inputs], end to end."""
         if self.native is not None:
-            return self.pack_native(weight, bias)
+            return self.pack_native(parts, bias)
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
         bias = None if bias is None else self.floats(bias)
         if self.kernel == "fbgemm":
             weight = self._narrowed(weight)
@@ -70,18 +73,18 @@ class Packer:
         self._plain_weights += weight.numel()
         return partial(torch.nn.functional.linear, weight=weight, bias=bias)
 
-    def pack_native(self, weight: Tensor, bias: Tensor | None = None) -> NativeLinear:
+    def pack_native(self, parts: list[Tensor], bias: Tensor | None = None) -> NativeLinear:
         assert self.native is not None
-        weight, scale = weight.detach().cpu(), None
+        scale = None
         if self._dtype == torch.int8:
-            weight = weight.to(torch.float32, copy=True)
-            scale = weight.abs().amax(1).clamp(min=torch.finfo(torch.float32).tiny) / 127
-            weight = weight.div_(scale[:, None]).round_().to(torch.int8)
+            blocks = [_quantised(rows) for part in parts for rows in part.split(_QUANTISED_ROWS)]
+            parts, scale = [rows for rows, _ in blocks], torch.cat([steps for _, steps in blocks])
         else:
-            weight = self._narrowed(weight)
-        self._count(weight)
+            parts = [self._narrowed(part) for part in parts]
+        for part in parts:
+            self._count(part)
         bias = None if bias is None else self.floats(bias)
-        return NativeLinear(self.native, self._arena, weight, bias, scale, self._dot)
+        return NativeLinear(self.native, self._arena, parts, bias, scale, self._dot)
 
     def floats(self, values: Tensor) -> Tensor:
         """`values` on the device, in the type of its arithmetic."""
@@ -135,6 +138,14 @@ def choose_kernel(device: torch.device) -> str:
     if first == "native" and flags is not None and library.load(flags) is not None:
         return "native"
     return "fbgemm" if _fbgemm_works() else "torch"
+
+
+def _quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row in int8, and the size of its step."""
+    weight = weight.detach().to("cpu", torch.float32, copy=True)
+    largest = torch.maximum(weight.amax(1), -weight.amin(1))
+    steps = (largest / 127).clamp(min=torch.finfo(torch.float32).tiny)
+    return weight.div_(steps[:, None]).round_().to(torch.int8), steps
 
 
 def _fbgemm_linear(weight: Tensor, bias: Tensor | None) -> Linear:

@@ -27,7 +27,7 @@ class NativeLlama(Runner[SlotRow]):
         self._shape = shape = weights.shape
         self._owned: list[object] = []  # C holds only addresses
         self._embedding = weights.embedding().to("cpu", copy=True)
-        self._head = packer.pack_native(weights.head())
+        self._head = packer.pack_native([self._embedding if weights.tied else weights.head()])
         self._layers = (library.Layer * len(shape.windows))()
         for index, window in enumerate(shape.windows):
             self._layers[index] = self._layer(weights, index)
@@ -84,7 +84,10 @@ class NativeLlama(Runner[SlotRow]):
         states = x.new_empty(len(picks), self._shape.hidden)
         logits = x.new_empty(len(picks), self._head.matrix.outputs)
         batch = (library.Row * len(rows))(
-            *((row.slots.ctypes.data, row.length, n) for row, n in zip(rows, counts, strict=True))
+            *(
+                library.Row(row.slots.ctypes.data, row.length, count)
+                for row, count in zip(rows, counts, strict=True)
+            )
         )
         status = self._kernels.llama(
             *(ctypes.addressof(self._model), batch, len(rows), x.data_ptr()),
@@ -96,7 +99,7 @@ class NativeLlama(Runner[SlotRow]):
         def by_row(values: Tensor) -> Tensor:
             if len(picks) < order.size:
                 values = values.index_select(0, torch.from_numpy(order.ravel()))
-            return values.unflatten(0, places.shape)
+            return torch.unflatten(values, 0, places.shape)
 
         return Scores(
             by_row(logits[:, : self._shape.vocabulary]), by_row(states) if hidden else None
@@ -105,9 +108,9 @@ class NativeLlama(Runner[SlotRow]):
     def _layer(self, weights: LlamaWeights, index: int) -> library.Layer:
         shape = self._shape
         out, gate_up = weights.out(index), weights.gate_up(index)
-        out = out._replace(weight=_padded(out.weight, 1, shape.head_size))
+        out = out._replace(parts=[_padded(part, 1, shape.head_size) for part in out.parts])
         gate_up = Projection(
-            _padded(gate_up.weight, 0, shape.intermediate),
+            [_padded(part, 0, shape.intermediate) for part in gate_up.parts],
             None if gate_up.bias is None else _padded(gate_up.bias, 0, shape.intermediate),
         )
         projections = weights.qkv(index), out, gate_up, weights.down(index)

@@ -40,7 +40,7 @@ class TorchLlama(Runner[SlotRow]):
         device, self._dtype, self._static = packer.device, packer.arithmetic, execution.static
         embedding = weights.embedding()
         self._embedding = embedding.clone() if device.type == "cpu" else packer.floats(embedding)
-        self._head = packer(self._embedding if weights.tied else weights.head())
+        self._head = packer([self._embedding if weights.tied else weights.head()])
         self._layers = []
         for index in range(len(shape.windows)):
             parts = weights.qkv, weights.out, weights.gate_up, weights.down

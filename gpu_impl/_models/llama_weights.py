@@ -21,7 +21,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Projection(NamedTuple):
-    weight: Tensor
+    parts: list[Tensor]  # of the weight, left apart because joining them is slow
     bias: Tensor | None
 
 
@@ -153,12 +153,11 @@ class LlamaWeights:
         return self._fused(layer, "mlp.down_proj")
 
     def _fused(self, layer: int, *parts: str) -> Projection:
-        def joined(kind: str) -> Tensor:
-            tensors = [self._read(f"model.layers.{layer}.{part}.{kind}") for part in parts]
-            return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
-
-        has_bias = f"model.layers.{layer}.{parts[0]}.bias" in self._shapes
-        return Projection(joined("weight"), joined("bias") if has_bias else None)
+        names = [f"model.layers.{layer}.{part}" for part in parts]
+        weights = [self._read(f"{name}.weight") for name in names]
+        if f"{names[0]}.bias" not in self._shapes:
+            return Projection(weights, None)
+        return Projection(weights, torch.cat([self._read(f"{name}.bias") for name in names]))
 
     def _read(self, name: str) -> Tensor:
         tensor = self._tensors[name].detach()

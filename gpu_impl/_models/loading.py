@@ -96,18 +96,19 @@ def load_runner(
         return GeneralRunner(*repacking.prepared(model, packer))
 
 
-def load_transformers(source: Source, dtype: torch.dtype, device: torch.device | str) -> Any:
+def load_transformers(source: Source, dtype: torch.dtype | None, device: torch.device | str) -> Any:
     """The model as transformers loads it. With "auto" it is spread over all devices."""
     source.checkpoint  # noqa: B018 - downloads the weights
     with source.explained():
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source.folder,
-            dtype=dtype if dtype.is_floating_point else "auto",
+            dtype=dtype if dtype and dtype.is_floating_point else "auto",
             device_map=None if str(device) == "cpu" else device,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise MentoredError(
             f"the {source.role} {shown(source.name, 200)} is not a whole causal language model:"

@@ -22,7 +22,7 @@ class _Packed(nn.Module):
         weight = layer.weight.T if self._transposed else layer.weight
         self.out_features, self.in_features = weight.shape
         self.bias = None if layer.bias is None else packer.floats(layer.bias)
-        self._apply_weights = packer(weight, layer.bias)
+        self._apply_weights = packer([weight], layer.bias)
         self._source = None if isinstance(self._apply_weights, NativeLinear) else weight.detach()
 
     def forward(self, x: Tensor) -> Tensor:

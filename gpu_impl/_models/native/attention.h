@@ -32,7 +32,7 @@ INLINE void prefetch_entry(const float *entries, const int32_t *slots, int64_t i
                            int64_t width) {
     if (i + SLOTS_AHEAD < count)
         for (int64_t d = 0; d < width; d += 16)
-            __builtin_prefetch(entries + slots[i + SLOTS_AHEAD] * width + d);
+            __builtin_prefetch(entries + slots[i + SLOTS_AHEAD] * width + d, 0, 1);
 }
 
 // `vectors` vectors of each output, from `offset` on, with their sums held in registers.

@@ -45,6 +45,24 @@ int linear(const Matrix *m, const float *x, int64_t width, int64_t rows, float *
     return 0;
 }
 
+INLINE void pack_panel(char *out, const char *rows, int64_t width, const int unit) {
+    for (int64_t start = 0; start < width; start += 16)
+        for (int lane = 0; lane < LANES; lane++)
+            for (int64_t k = start; k < start + 16; k++)
+                memcpy(out + (k * LANES + lane) * unit, rows + (lane * width + k) * unit, unit);
+}
+
+// Turn rows[panels * LANES][width] into out[panels][width][LANES]. An entry has `unit` bytes.
+void pack(char *out, const char *rows, int64_t panels, int64_t width, int unit, int threads) {
+#pragma omp parallel for num_threads(threads)
+    for (int64_t panel = 0; panel < panels; panel++) {
+        const int64_t start = panel * LANES * width * unit;
+        if (unit == 4) pack_panel(out + start, rows + start, width, 4);
+        if (unit == 2) pack_panel(out + start, rows + start, width, 2);
+        if (unit == 1) pack_panel(out + start, rows + start, width, 1);
+    }
+}
+
 static void rms_norm(float *out, const float *x, const float *weight, int64_t n, float epsilon) {
     float squares = 0;
 #pragma omp simd reduction(+ : squares)

@@ -18,7 +18,7 @@ typedef struct {
 
 #define CHUNK 32        // inputs that stay together when x is staged
 #define STREAMS 4       // panels read at once: one stream does not fill the memory bus
-#define PREFETCH 1024   // bytes ahead, in each stream
+#define PREFETCH 4096   // bytes ahead, and into L2: L1 can track too few misses
 // The most rows whose sums fit in registers beside four panels, and beside two.
 #define ROWS_BY_FOUR (LANES == 16 ? 6 : 2)
 #define ROWS_BY_TWO (LANES == 16 ? 12 : 6)
@@ -50,7 +50,7 @@ INLINE void tile(const Matrix *m, const float *x, float *y, int64_t first, int64
 #pragma GCC unroll 1
         for (int k = 0; k < CHUNK / parts; k++, w += 4 * LANES) {
 #pragma GCC unroll 4
-            for (int p = 0; p < panels; p++) __builtin_prefetch(w + p * gap + PREFETCH);
+            for (int p = 0; p < panels; p++) __builtin_prefetch(w + p * gap + PREFETCH, 0, 1);
 #pragma GCC unroll 4
             for (int part = 0; part < steps; part++) {
                 floats weights[STREAMS];

@@ -42,28 +42,36 @@ class Arena:
 
 
 class NativeLinear:
-    """x·Wᵀ·scale + bias in float32. With `dot`, x is first rounded to bfloat16."""
+    """x·Wᵀ·scale + bias in float32, W being `parts` end to end.
+
+    With `dot`, x is first rounded to bfloat16, which doubles the speed of the arithmetic.
+    """
 
     def __init__(
         self,
         kernels: ctypes.CDLL,
         arena: Arena,
-        weight: Tensor,
+        parts: list[Tensor],
         bias: Tensor | None,
         scale: Tensor | None = None,
         dot: bool = False,
     ) -> None:
         self._kernels = kernels
-        self.outputs, self.inputs = weight.shape
+        self.outputs, self.inputs = sum(map(len, parts)), parts[0].shape[1]
         lanes = kernels.lanes()
         outputs, inputs = round_up(self.outputs, lanes * _STREAMS), round_up(self.inputs, _CHUNK)
-        if (outputs, inputs) != weight.shape:
-            weight = pad(weight, (0, inputs - self.inputs, 0, outputs - self.outputs))
-        form = _BFLOAT16_DOT if dot else _FORMATS[weight.dtype]
-        if weight.dtype == torch.bfloat16:
-            weight = weight.contiguous().view(torch.int32)
-        panels = weight.unflatten(0, (-1, lanes)).transpose(1, 2)
-        self._panels = arena.take(weight.numel(), weight.dtype).view(panels.shape).copy_(panels)
+        regular = all(len(part) % lanes == 0 and part.dtype == parts[0].dtype for part in parts)
+        if not regular or (outputs, inputs) != (self.outputs, self.inputs):
+            parts = [pad(torch.cat(parts), (0, inputs - self.inputs, 0, outputs - self.outputs))]
+        form = _BFLOAT16_DOT if dot else _FORMATS[parts[0].dtype]
+        unit = torch.int32 if parts[0].dtype == torch.bfloat16 else parts[0].dtype
+        parts = [part.contiguous().view(unit) for part in parts]
+        width = parts[0].shape[1]
+        self._panels = arena.take(outputs * width, unit).view(-1, width, lanes)
+        rooms = self._panels.split([len(part) // lanes for part in parts])
+        for part, room in zip(parts, rooms, strict=True):
+            sizes = len(room), width, unit.itemsize, torch.get_num_threads()
+            kernels.pack(room.data_ptr(), part.data_ptr(), *sizes)
         self._scale = torch.ones(outputs, dtype=torch.float32)
         self._bias = torch.zeros(outputs, dtype=torch.float32)
         if scale is not None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from mentored._files.journal import Journal
+    from mentored._files.prompts import PromptRow
     from mentored.gpu_impl._engine import Engine
     from mentored.gpu_impl._loop import Generation
     from mentored.gpu_impl._methods.choice import Choice
@@ -156,7 +157,8 @@ def _many(args: argparse.Namespace) -> int:
 def _fill(journal: "Journal", engine: "Engine", args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    settings, running = engine.settings(_settings(args)), {}
+    settings = engine.settings(_settings(args))
+    running: dict[int, PromptRow] = {}
     with tqdm(total=journal.total, initial=journal.done, unit="prompt", disable=None) as bar:
 
         def record(index: int, fields: dict[str, object]) -> None:
