@@ -34,6 +34,6 @@ def _reusable(values: object, what: str) -> object:
 
 
 def _has_floats(values: object, what: str) -> bool:
-    if str(getattr(values, "dtype", "object")) != "object":
+    if getattr(values, "dtype", object) != object:  # noqa: E721 (dtypes compare by ==)
         return True
     return any(isinstance(item, float) or hasattr(item, "dtype") for item in listed(values, what))

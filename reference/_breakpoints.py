@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
-from mentored.reference._numbers import ONE, ZERO, Real, Vector, by_size
+from mentored.reference._numbers import ZERO, Real, Vector, by_size
 
 
 class Tick(NamedTuple):
@@ -25,14 +25,13 @@ class Breakpoint:
     target_above: Fraction  # q(A), where p > (1 + a)q
     target_below: Fraction  # q(B), where p < (1 − b)q
 
-    def _advanced(self, gain: Fraction, above: Fraction, below: Fraction) -> "Breakpoint":
-        """The point on this one's segment that accepts `gain` > 0 more: the paper's (54)."""
-        a = self.a + gain / self.target_above if self.target_above else math.inf
-        b = self.b + gain / self.target_below
-        return Breakpoint(a, b, self.acceptance + gain, above, below)
-
     def _along(self, gain: Fraction) -> "Breakpoint":
-        return self._advanced(gain, self.target_above, self.target_below) if gain else self
+        """The point on this one's segment that accepts `gain` more: the paper's (54)."""
+        if not gain:
+            return self
+        above, below = self.target_above, self.target_below
+        a = self.a + gain / above if above else math.inf
+        return Breakpoint(a, self.b + gain / below, self.acceptance + gain, above, below)
 
 
 def walk(
@@ -43,21 +42,30 @@ def walk(
     # Both are stacks, with the ratio nearest to 1 on top.
     above = [tick for tick in reversed(ticks) if tick.ratio > 1]
     below = [tick for tick in ticks if tick.ratio < 1]
-    point = Breakpoint(ZERO, ZERO, sum(map(min, draft, target), ZERO), _mass(above), _mass(below))
-    points, freed = [point], list[list[Tick]]([[]])
-    while below and (above or beyond_support):
-        to_upper = (above[-1].ratio - 1 - point.a) * point.target_above if above else math.inf
-        to_lower = (ONE - point.b - below[-1].ratio) * point.target_below
-        gain = to_upper if isinstance(to_upper, Fraction) and to_upper < to_lower else to_lower
-        upper = [above.pop()] if gain == to_upper else []
-        lower = [below.pop()] if gain == to_lower else []
-        point = point._advanced(
-            gain,
-            point.target_above - upper[0].mass if upper else point.target_above,
-            point.target_below - lower[0].mass if lower else point.target_below,
-        )
-        points.append(point)
-        freed.append(upper + lower)
+    a: Real = ZERO
+    b, acceptance = ZERO, sum(map(min, draft, target), ZERO)
+    q_above, q_below = _mass(above), _mass(below)
+    points, freed = [Breakpoint(a, b, acceptance, q_above, q_below)], list[list[Tick]]([[]])
+    # The acceptance at which each side meets its next tick.
+    upper = acceptance + (above[-1].ratio - 1) * q_above if above else None
+    lower = acceptance + (1 - below[-1].ratio) * q_below if below else None
+    while lower is not None and (upper is not None or beyond_support):
+        reached = lower if upper is None else min(upper, lower)
+        gain, acceptance, met = reached - acceptance, reached, []
+        if reached == upper:
+            met.append(tick := above.pop())
+            a, q_above = tick.ratio - 1, q_above - tick.mass
+            upper = reached + (above[-1].ratio - tick.ratio) * q_above if above else None
+        else:
+            a = a + gain / q_above if q_above else math.inf
+        if reached == lower:
+            met.append(tick := below.pop())
+            b, q_below = 1 - tick.ratio, q_below - tick.mass
+            lower = reached + (tick.ratio - below[-1].ratio) * q_below if below else None
+        else:
+            b += gain / q_below
+        points.append(Breakpoint(a, b, acceptance, q_above, q_below))
+        freed.append(met)
     return points, freed
 
 

@@ -18,7 +18,6 @@ from mentored.reference._numbers import (
     Rounded,
     Vector,
     bits_for,
-    clamp,
     magnitude,
     weighted_sum,
 )
@@ -99,7 +98,12 @@ class Curve:
         width = end.acceptance - start.acceptance
         span = magnitude(width / start.target_above) if start.target_above else 0
         bits = self._bits - GUARD_BITS + 8 + max(0, span)
-        share = last_within(lambda t: cost(index, start._along(t * width)), within, bits)
+
+        def divisor(t: Fraction) -> Fraction:  # that of reverse_chi2
+            at = start._along(t * width)
+            return self._top(at) * (1 - at.b)
+
+        share = last_within(lambda t: cost(index, start._along(t * width)), within, bits, divisor)
         return self._solution(start._along(share * width))
 
     def divergence(self, name: object, acceptance: object) -> Real:
@@ -189,4 +193,4 @@ def _clamped(draft: Vector, target: Vector, at: Breakpoint, outside: Fraction) -
         kept = 1 - (1 - at.acceptance) / outside
         return tuple(max(p, low * q) if q else kept * p for p, q in tokens)
     high = 1 + at.a
-    return tuple(clamp(p, low * q, high * q) if q else ZERO for p, q in tokens)
+    return tuple((min(p, high * q) if p > q else max(p, low * q)) if q else ZERO for p, q in tokens)

@@ -19,6 +19,8 @@ _MAX_BINARY_EXPONENT = 2**20
 
 def exact(value: Any, what: str) -> Fraction:
     """A finite number. A float stands for its binary value."""
+    if type(value) is float and math.isfinite(value):
+        return Fraction(*value.as_integer_ratio())
     if isinstance(value, Fraction):
         return value
     if isinstance(value, str | Decimal):

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from math import isqrt
 
-from mentored.reference._numbers import ONE, ZERO, Real, Rounded, height
+from mentored.reference._numbers import ONE, Real, Rounded
 
 Cost = Callable[[Fraction], Real]
-
-_MOST_EXTRA_BITS = 4096
+Divisor = Callable[[Fraction], Fraction]
 
 
 @dataclass(frozen=True)
@@ -26,29 +25,41 @@ class Budget:
         return cost - self.amount
 
 
-def last_within(cost: Cost, budget: Budget, bits: int) -> Fraction:
+def last_within(cost: Cost, budget: Budget, bits: int, divisor: Divisor) -> Fraction:
     """The greatest t in [0, 1] with cost(t) within the budget, given that cost(0) is.
 
-    An answer that is not exact is `Rounded`, and short of the true one by about 2^−bits.
+    It is exact if it is a short fraction, or a rational root of a cost that is a quadratic, perhaps
+    over `divisor`. Otherwise it is `Rounded`, and short of the true one by about 2^−bits.
     """
     if budget.excess(cost(ONE)) <= 0:
         return ONE
-    # A rational root is no longer than the coefficients behind it, and a bracket twice as fine
-    # as its length holds no other fraction so short.
-    samples = [budget.amount, cost(ZERO), cost(Fraction(1, 3)), cost(Fraction(1, 2))]
-    lengths = [height(sample) for sample in samples if type(sample) is Fraction]
-    extra = min(2 * sum(lengths), _MOST_EXTRA_BITS) if len(lengths) == len(samples) else 0
-    steps = 1 << (bits + extra)
+    steps = 1 << bits
     last = last_whole(lambda step: budget.excess(cost(Fraction(step, steps))), steps)
-    low, high = Fraction(last, steps), Fraction(last + 1, steps)
-    candidates = [low.limit_denominator(isqrt(steps) // 2)]
-    under, over = cost(low), cost(high)
-    if type(under) is Fraction and type(over) is Fraction:  # the chord is exact on a linear piece
-        candidates.append(low + (budget.amount - under) / (over - under) / steps)
-    for t in candidates:
-        if low <= t < high and type(spent := cost(t)) is Fraction and spent == budget.amount:
+    low = Fraction(last, steps)
+    candidates = [low.limit_denominator(10 ** (budget.digits // 3))]
+    # Three points just to one side of the root: a kink may lie at the root itself.
+    first = last + 1 if last + 3 < steps else last - 2
+    nearby = [Fraction(first + i, steps) for i in range(3)]
+    costs = [spent for t in nearby if type(spent := cost(t)) is Fraction]
+    if len(costs) == len(nearby):
+        excesses = [spent - budget.amount for spent in costs]
+        cleared = [excess * divisor(t) for excess, t in zip(excesses, nearby, strict=True)]
+        candidates += [(first + x) / steps for ys in (excesses, cleared) for x in _zeros(*ys)]
+    for t in sorted(candidates, reverse=True):
+        if low <= t < 1 and type(spent := cost(t)) is Fraction and spent == budget.amount:
             return Fraction(t)
-    return Rounded(last >> extra, 1 << bits)
+    return Rounded(low)
+
+
+def _zeros(y0: Fraction, y1: Fraction, y2: Fraction) -> list[Fraction]:
+    """The rational zeros of the parabola through (0, y0), (1, y1) and (2, y2)."""
+    bend = (y0 - 2 * y1 + y2) / 2
+    slope = y1 - y0 - bend
+    if not bend:
+        return [-y0 / slope] if slope else []
+    square = abs(slope**2 - 4 * bend * y0)
+    root = Fraction(isqrt(square.numerator), isqrt(square.denominator))
+    return [(x - slope) / (2 * bend) for x in (root, -root)] if root**2 == square else []
 
 
 def last_whole(excess: Callable[[int], Real], steps: int) -> int:

@@ -7,16 +7,16 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mentored._spec.errors import MentoredError
 from mentored.solvers._breakpoints import tabulate
 from mentored.solvers._divergences import Generator, as_generator
 from mentored.solvers._inputs import Array, pair, parameter
+from mentored.solvers._roots import EPSILON, last_within
 from mentored.solvers._solution import Solution
 
 _REACH_SLACK = 1e-12  # an acceptance this far past the end is rounding, not a mistake
-_BUDGET_MARGIN = 1e-14
-_EPSILON = 2.0**-52
 
 
 class Breakpoint(NamedTuple):
@@ -66,13 +66,13 @@ class Curve:
     @cached_property
     def breakpoints(self) -> tuple[Breakpoint, ...]:
         table = self._table
-        above, below = table.freed(table.highs, table.lows)
+        above, below = self._met()
         acceptances = np.minimum(self._lossless + table.gains, self._reach)
         acceptances[table.gains == table.gains[-1]] = self._reach
         columns = [table.highs - 1, 1 - table.lows, acceptances]
         columns += [table.upper.beyond[above], table.lower.beyond[below]]
         rows = np.column_stack(columns).tolist()
-        return tuple(dict.fromkeys(map(Breakpoint._make, rows)))
+        return tuple({(row[0], row[1]): Breakpoint(*row) for row in rows}.values())
 
     def at_acceptance(self, acceptance: object) -> Solution:
         """The π nearest the target that accepts at least this often."""
@@ -102,7 +102,7 @@ class Curve:
 
     def at_budget(self, name: object, budget: object, *, approximate: bool = False) -> Solution:
         """The π that accepts most within D_f(π‖q) ≤ budget; `approximate` goes by `band`."""
-        limit = parameter(budget, "the budget") * (1 - _BUDGET_MARGIN)
+        limit = parameter(budget, "the budget")
         with np.errstate(all="ignore"):
             if approximate:
                 f = as_generator(name)
@@ -139,6 +139,10 @@ class Curve:
     @cached_property
     def _rising_lows(self) -> Array:
         return self._table.lows[::-1].copy()
+
+    def _met(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The last ratio of each side that each breakpoint has met."""
+        return self._table.met, np.arange(self._last + 1) - self._table.met
 
     def _at(self, index: int) -> _Point:
         table = self._table
@@ -189,12 +193,12 @@ class Curve:
         if key not in self._costs:
             f, table = as_generator(name), self._table
             inner, totals = np.zeros((2, self._last + 1))
-            counts = table.freed(table.highs, table.lows)
+            counts = self._met()
             for side, bounds, count in zip(
                 table[:2], (table.highs, table.lows), counts, strict=True
             ):
-                terms = side.masses * f.centred(side.ratios[1:])
-                inner += np.concatenate([[0.0], terms.cumsum()])[count]
+                terms = side.masses * f.centred(side.ratios)
+                inner += terms.cumsum()[count]
                 mass = side.beyond[count]
                 totals += mass * f.centred(np.where(mass > 0, bounds, 1.0))
             if table.highs[-1] == math.inf:
@@ -206,8 +210,8 @@ class Curve:
     def _clamped_masses(self, index: int) -> tuple[float, float]:
         """q(A) and q(B) along a segment."""
         table = self._table
-        above, below = table.freed(table.highs[index], table.lows[index])
-        return table.upper.beyond.item(above), table.lower.beyond.item(below)
+        met = table.met.item(index)
+        return table.upper.beyond.item(met), table.lower.beyond.item(index - met)
 
     def _cost(self, f: Generator, index: int, inner: float) -> Callable[[_Point], float]:
         """The divergence along a segment, given what its free tokens contribute."""
@@ -228,7 +232,7 @@ class Curve:
         clamped, (above, below) = self._cost(f, index, 0.0), self._clamped_masses(index)
         top = table.upper.ratios.item(-1)
         # 1 − q(A) − q(B) would lose a tiny free mass, which a large f(u) can make count.
-        free = max(1 - above - below, _EPSILON if start.gain else 0.0)
+        free = max(1 - above - below, EPSILON if start.gain else 0.0)
 
         def band(at: _Point) -> tuple[float, float]:
             high = min(at.high, top)
@@ -248,19 +252,6 @@ def _last_within(
     cost: Callable[[_Point], float], limit: float, start: _Point, end: _Point
 ) -> _Point:
     """The last point of a segment whose increasing cost is within the limit."""
-    from scipy.optimize import brentq
-
-    def excess(t: float) -> float:
-        return min(cost(start.toward(end, t)) - limit, 1e300)
-
-    if excess(1.0) <= 0:
-        return end
-    if excess(0.0) >= 0:
-        return start
     stretch = end.high / start.high if end.high < math.inf else 1.0
-    step = _EPSILON / stretch
-    t = brentq(excess, 0.0, 1.0, xtol=step, rtol=4 * _EPSILON, maxiter=5000, disp=False)
-    while t > 0 and excess(t) > 0:  # round toward the target
-        step = 2 * max(step, t * _EPSILON)
-        t -= step
+    t = last_within(lambda t: cost(start.toward(end, t)), limit, EPSILON / stretch)
     return start.toward(end, t)

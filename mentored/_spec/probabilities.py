@@ -38,9 +38,10 @@ def check_lengths(first: int, second: int, names: tuple[str, str]) -> None:
 
 def check_total(total: float, values: Iterable[Any], source: object, what: str) -> None:
     """Refuse a sum that misses 1 by more than rounding. `source` is what the user passed."""
-    half = "float16" in str(getattr(source, "dtype", ""))
     miss = abs(total - 1)
-    if miss <= (_HALF_PRECISION if half else _SINGLE_PRECISION):
+    if miss <= _SINGLE_PRECISION:
+        return
+    if miss <= _HALF_PRECISION and "float16" in str(getattr(source, "dtype", "")):
         return
     if miss > _SHORT_DECIMALS or miss >= _decimal_rounding([float(x) for x in values]):
         raise MentoredError(f"the probabilities of {what} sum to {total:.6g}, not 1")
