@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
 
 from mentored._files.paths import PathLike, as_path
 from mentored._files.tables import SEPARATORS, Row, column_name, read_table
@@ -27,6 +26,8 @@ MAX_BYTES = 2**27
 
 Number = Fraction | float
 
+_DIGIT = re.compile(r"\d")
+_JSON_START = re.compile(r"\s*(\{|\[\s*(\{|$))")
 _ENDINGS = ("", "_prob", "_probs", "_probability", " probability", "%", " %", "(%)", " (%)", " [%]")
 _HEADINGS = {
     **{name + ending: name for name in ("draft", "target") for ending in _ENDINGS},
@@ -56,36 +57,31 @@ def read_problem(path: PathLike, exact: bool) -> Problem:
         if os.path.getsize(as_path(path)) > MAX_BYTES:
             raise MentoredError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MB")
     first, lines = peek(read_lines(path), path)
-    is_json = as_path(path).suffix.lower() == ".json" or re.match(
-        r"\s*(\{|\[\s*(\{|$))", first.text
-    )
     try:
-        return (
-            _from_json(joined(lines, path, MAX_BYTES), exact)
-            if is_json
-            else _from_table(lines, exact)
-        )
+        if as_path(path).suffix.lower() == ".json" or _JSON_START.match(first.text):
+            return _from_json(joined(lines, path, MAX_BYTES), exact)
+        return _from_table(lines, exact)
     except MentoredError as error:
-        raise (
-            error if str(error).startswith(str(path)) else MentoredError(f"{path}: {error}")
-        ) from None
+        if str(error).startswith((f"{path} ", f"{path},")):
+            raise
+        raise MentoredError(f"{path}: {error}") from None
 
 
 def _items(text: str) -> list[str]:
-    text = re.sub(r"\s*([/%])", r"\1", text).replace("/ ", "/").strip().strip("[]()").strip(" ,;")
+    text = re.sub(" ?/ ?", "/", " ".join(text.split())).replace(" %", "%").strip("[]() ,;")
     if ";" in text:
         return text.split(";")
     return text.split(",") if re.search(r",\s|\s,", text) or " " not in text else text.split()
 
 
 def _from_table(lines: Iterator[Line], exact: bool) -> Problem:
-    table = read_table(lines, _HEADINGS, (*SEPARATORS, " "))
+    table = read_table(_within_limit(lines, exact), _HEADINGS, (*SEPARATORS, " "))
     names = [_HEADINGS.get(column) for column in table.columns] if table else []
     if table is None or any(names.count(name) != 1 for name in ("draft", "target")):
         found = f", not {shown(list(table.columns))}" if table else ""
         raise MentoredError(f"the header must name one column draft and one target{found}")
     places = names.index("draft"), names.index("target")
-    rows = list(islice((row for row in table.rows if not _is_comment(row)), _limit(exact) + 2))
+    rows = [row for row in table.rows if not _is_comment(row)]
     for row in rows:
         if row.error:
             raise MentoredError(f"line {row.line}: {row.error}")
@@ -98,6 +94,16 @@ def _from_table(lines: Iterator[Line], exact: bool) -> Problem:
         rows.pop()
     tokens = [row.cells[names.index("token")] for row in rows] if "token" in names else None
     return _problem(column(places[0]), column(places[1]), exact, tokens, [row.line for row in rows])
+
+
+def _within_limit(lines: Iterator[Line], exact: bool) -> Iterator[Line]:
+    """Count the rows before the slower work of splitting them."""
+    kept, rows = [], 0
+    for line in lines:
+        kept.append(line)
+        rows += _DIGIT.search(line.text) is not None
+        _check_size(max(rows, len(kept) // 4), exact)
+    return iter(kept)
 
 
 def _is_comment(row: Row) -> bool:
@@ -155,8 +161,9 @@ def _fields(record: dict[str, object]) -> dict[str, object]:
     return _unique([(_HEADINGS.get(name, name), value) for name, value in names])
 
 
-def _limit(exact: bool) -> int:
-    return MAX_EXACT_TOKENS if exact else MAX_TOKENS
+def _check_size(tokens: int, exact: bool) -> None:
+    if tokens > (limit := MAX_EXACT_TOKENS if exact else MAX_TOKENS):
+        raise MentoredError(f"the limit is {limit:,} tokens{' with --exact' * exact}")
 
 
 def _problem(
@@ -166,8 +173,7 @@ def _problem(
     tokens: list[str] | None = None,
     lines: Sequence[int] | None = None,
 ) -> Problem:
-    if max(len(draft), len(target)) > _limit(exact):
-        raise MentoredError(f"the limit is {_limit(exact):,} tokens{' with --exact' * exact}")
+    _check_size(max(len(draft), len(target)), exact)
     check_lengths(len(draft), len(target), ("draft", "target"))
     if tokens is not None:
         check_lengths(len(draft), len(tokens), ("draft", "the list of names"))

@@ -1,0 +1,92 @@
+"""transformers' verifier is the real one. The other engines are stand-ins with their signatures."""
+
+from functools import partial
+
+import pytest
+import torch
+from transformers.generation.utils import _speculative_sampling
+
+from mentored.proofs_checks.audit import adapt, assert_verifier, audit_verifier
+from tests.proofs_checks.audit.verifiers import padded, textbook
+
+QUICK = {"samples": 3000, "skip": ["large-vocabulary"]}
+FAULT = "bonus from the wrong position"
+
+
+def test_transformers_is_lossless():
+    assert_verifier(_speculative_sampling, "lossless", adapter="transformers", samples=3000)
+
+
+def test_transformers_lossy_mode_is_the_ensemble_except_where_the_target_has_zeros():
+    report = audit_verifier(_speculative_sampling, "ensemble=0.3", adapter="transformers", **QUICK)
+    assert [(found.kind, found.probes) for found in report.findings] == [("ruled-out", ("zeros",))]
+
+
+def test_a_weight_that_the_user_binds_is_kept():
+    lossy = partial(_speculative_sampling, assistant_ensemble_weight=0.3)  # our ensemble=0.7
+    report = audit_verifier(lossy, "ensemble=0.3", adapter="transformers", samples=300)
+    assert "law" in [found.kind for found in report.findings]
+
+
+def flashinfer(draft_probs, draft_token_ids, target_probs, fault=None):
+    assert draft_token_ids.dtype == torch.int32
+    ids = padded(draft_token_ids, draft_probs, target_probs, fault)
+    emitted = (ids >= 0).sum(1) - 1
+    return ids, emitted + 1, emitted
+
+
+def vllm(ids, counts, longest, ends, draft_probs, target_logits, bonus, metadata, fault=None):
+    assert (ends.tolist(), longest) == (torch.tensor(counts).cumsum(0).tolist(), max(counts))
+    assert metadata.all_random
+    shape = (len(counts), longest, -1)
+    last = torch.zeros(len(counts), draft_probs.shape[1]).scatter(1, bonus.long(), 1)
+    target = torch.cat((target_logits.softmax(-1).view(shape), last[:, None]), 1)
+    return padded(ids.view(shape[:2]), draft_probs.view(shape), target, fault)
+
+
+def sglang(predicts, accept_index, accept_token_num, candidates, fault=None, **tree):
+    assert tree["retrive_next_token"][0].tolist() == [*range(1, candidates.shape[1]), -1]
+    tokens = candidates[:, 1:]
+    one_hot = tree["draft_probs"][:, 1:].scatter(2, tokens[..., None], 1)
+    ids = padded(tokens, one_hot, tree["target_probs"], fault)
+    predicts[tree["retrive_index"]] = ids
+    accept_index.copy_(tree["retrive_index"].where(ids >= 0, -1))
+    accept_token_num.copy_((ids >= 0).sum(1) - 1)
+
+
+@pytest.mark.parametrize("engine", [padded, flashinfer, vllm, sglang])
+def test_an_adapter_tells_a_correct_engine_from_a_faulty_one(engine):
+    assert_verifier(engine, adapter=engine.__name__, **QUICK)
+    faulty = partial(engine, fault=FAULT)
+    report = audit_verifier(faulty, "lossless", adapter=engine.__name__, **QUICK)
+    assert "law" in [found.kind for found in report.findings]
+
+
+@pytest.mark.parametrize(
+    ("ids", "problem"),
+    [
+        ([-1, -1, -1], "emits nothing"),
+        ([0, -1, 1], "after its padding"),
+        ([1, 1, -1], "neither a kept draft"),
+        ([0, 2, -1], "outside 0 to 1"),
+        ([0, -2, -1], "outside 0 to 1"),
+        ([0, 1], "shape"),
+    ],
+)
+def test_badly_padded_ids_are_named(ids, problem):
+    verifier = adapt(lambda *_: [ids], adapter="padded")
+    with pytest.raises(AssertionError, match=problem):
+        verifier(torch.tensor([[0, 1]]), torch.full((1, 2, 2), 0.5), torch.full((1, 3, 2), 0.5))
+
+
+def test_arrays_and_lists_serve_as_answers():
+    def verifier(*inputs):
+        accepted, following = textbook(*inputs)
+        return [accepted.tolist(), following.numpy()]
+
+    assert audit_verifier(verifier, "lossless", **QUICK).passed
+
+
+@pytest.mark.cuda
+def test_an_audit_runs_on_a_gpu():
+    assert_verifier("mentored.gpu_impl:verify", "odds=2", device="cuda")
