@@ -24,6 +24,10 @@ class Stats:
     accepted: int
     seconds: float
     prompt_tokens: int
+    hit_rate: float | None = None  # saguaro: the share of rounds whose drafts were made ahead
+    # smc: −log Ẑ per token, in nats, or None if Ẑ = 0. The mean of −log Ẑ over many runs bounds
+    # the text's KL from the target; one run's can be negative.
+    kl_bound: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,8 @@
 """One generation in progress, as methods and drafters see it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +27,7 @@ class Sequence:
     ending: Ending
     processor: Processor | None = None  # settings that look at the text so far
     drift: bool = False  # whether to measure KL(π‖target)
+    settings: Mapping[str, Any] = field(default_factory=dict)  # behind `sampling` and `processor`
 
     @property
     def room(self) -> int:

@@ -55,6 +55,10 @@ class Settings:
         self._eos_ids = self._ids("eos_token_id", strict="eos_token_id" in given)
         self._sampling = self._read_sampling()
         self._processor(prompt_length=1)  # bad values fail now, not at some later prompt
+        named = (*_INHERITED, "logits_processor")
+        self._shaping = {name: self._values[name] for name in named if name in self._values}
+        self._shaping["eos_token_id"] = self._eos_ids
+        self._shaping["sequence_bias"] = list(self._sequence_bias().items())
 
     def sequence(
         self, ids: list[int], index: int, criterion: Callable[[list[int]], bool] | None = None
@@ -75,6 +79,7 @@ class Settings:
             Ending(most, frozenset(self._eos_ids), self._stops, self._tokenizer, criterion),
             self._processor(len(ids)),
             self._drift and not self._sampling.greedy,
+            self._shaping,
         )
 
     def _read_sampling(self) -> Sampling:

@@ -16,6 +16,7 @@ class Proposal(NamedTuple):
     laws: Tensor  # [B, K, V]: what the tokens were really drawn from; temperature 1 when greedy
     broken: Tensor  # [B]: whether the draft's logits were NaN
     hidden: Tensor | None = None  # [B, K, H]
+    noise: Tensor | None = None  # [B]: random drafts, on which no drift may be spent
 
 
 class Drafter(Protocol):

@@ -10,6 +10,8 @@ from mentored._spec.rules import DEFAULT_RULE, LOSSLESS, Rule, parse_rule
 from mentored.gpu_impl._methods import speculative_setup
 from mentored.gpu_impl._methods.method import Method
 from mentored.gpu_impl._models.pair import Pair
+from mentored.gpu_impl._saguaro import setup as saguaro_setup
+from mentored.gpu_impl._smc import setup as smc_setup
 
 MAX_DRAFT_LENGTH = 256
 
@@ -33,15 +35,16 @@ class Choice:
             raise unknown("method", method, _METHODS)
         kind = _METHODS[method]
         parsed = parse_rule(rule if rule is not None else DEFAULT_RULE if kind.drifts else LOSSLESS)
-        if not kind.drifts and parsed != LOSSLESS:
+        # "lossless" describes plain decoding, but would be a false promise from smc.
+        if not kind.drifts and (parsed != LOSSLESS or (method == "smc" and rule is not None)):
             raise MentoredError(f"the method {method} takes no rule")
         options = {name: value for name, value in options.items() if value is not None}
         for name in options.keys() - set(kind.options):
             raise MentoredError(f"the method {method} has no option {shown(name)}")
-        if isinstance(draft_length, str) and draft_length == "auto":
-            return cls(method, parsed, None, options)
-        length = whole_number(draft_length, 'draft_length (or "auto")', 0, MAX_DRAFT_LENGTH)
-        return cls(method, parsed, length, options)
+        length = None
+        if not (isinstance(draft_length, str) and draft_length == "auto"):
+            length = whole_number(draft_length, 'draft_length (or "auto")', 0, MAX_DRAFT_LENGTH)
+        return cls(method, parsed, length, kind.checked(length, **options) if kind.checked else {})
 
     def build(self, pair: Pair) -> Method:
         return _METHODS[self.method].build(pair, self.rule, self.draft_length, **self.options)
@@ -52,9 +55,12 @@ class _Kind:
     build: Callable[..., Method]  # (pair, rule, draft length, **options)
     drifts: bool = True  # whether it takes a rule
     options: tuple[str, ...] = ()
+    checked: Callable[..., Mapping[str, Any]] | None = None  # adds the options' defaults
 
 
 _METHODS = {
     "plain": _Kind(speculative_setup.plain, drifts=False),
     "speculative": _Kind(speculative_setup.speculative),
+    "saguaro": _Kind(saguaro_setup.saguaro, True, saguaro_setup.OPTIONS, saguaro_setup.checked),
+    "smc": _Kind(smc_setup.smc, False, smc_setup.OPTIONS, smc_setup.checked),
 }

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from mentored._spec.rules import Rule
+from mentored._spec.rules import LOSSLESS, Rule
 from mentored.gpu_impl._drafters.drafter import Drafter, Proposal
 from mentored.gpu_impl._graphs import Execution, Graphed
 from mentored.gpu_impl._kernels import verification
@@ -104,6 +104,11 @@ class Speculative:
                 weight = Block(*inputs).weight
                 pi = mentored_law(proposal.laws, laws[:, :-1], self._rule, weight, self._static)
                 drift[:, :-1] = kl(pi, laws[:, :-1])
+            if (noise := proposal.noise) is not None:
+                exact = verification.verify_greedily if greedy else verification.verify_tokens
+                few, token = exact(Block(*inputs), FloatRule.of(LOSSLESS), self._static)
+                kept, last = torch.where(noise, few, kept), torch.where(noise, token, last)
+                drift.masked_fill_(noise[:, None], 0)
         emitted = fed.roll(-1, 1).scatter(1, kept[:, None], last[:, None])
         columns = (
             kept[:, None].expand_as(emitted),
