@@ -36,7 +36,9 @@ TOPIC = Topic(
     clamp (cvxpy with Clarabel), and the decoder's float32 torch kernels, here on the CPU. Gaps are
     absolute, and for $\pi$ the largest over the tokens. A case in which cvxpy reports a failed or
     inaccurate solve is not counted. Its tolerance on the budget is absolute, so it is allowed an
-    error of $10^{-6} + 10^{-7}\lambda$ in acceptance, where $\lambda$ is the multiplier.""",
+    error of $10^{-6} + 10^{-7}\lambda$ in acceptance, where $\lambda$ is the multiplier. Its
+    cases have ratios $p/q$ between 1/19 and 19: at ratios in the hundreds some $f$ are so flat that
+    it reports as optimal a $\pi$ that is 0.01 away. The other three get unbounded ratios too.""",
 )
 
 _STRICT = ("kl", "reverse_kl", "hellinger", "chi2", "reverse_chi2", "amari(3/2)", "amari(-3/2)")
@@ -47,7 +49,16 @@ _IN_ACCEPTANCE = {"reference": 0, "float64": 1e-11, "cvxpy": 1e-6, "torch": 1e-4
 _IN_PI = {**_IN_ACCEPTANCE, "cvxpy": 2e-4}
 _IN_BUDGET = 1e-7
 
-_INSIDE = st.tuples(pairs(3, 12, ties=False), SHARES)
+
+def _well_conditioned(pair: Pair) -> Pair:
+    """Each law with a twentieth of the other mixed in."""
+    p, q = (
+        tuple((19 * x + y) / 20 for x, y in zip(*laws, strict=True)) for laws in (pair, pair[::-1])
+    )
+    return Pair(p, q)
+
+
+_INSIDE = st.tuples(pairs(3, 12, ties=False).map(_well_conditioned), SHARES)
 _WORKED = [(EXAMPLE, Fraction(1, 2))]
 
 
@@ -194,7 +205,8 @@ def _long_tailed(seed: int, size: int = 1000) -> Pair:
 @TOPIC.claim(
     "agreement.long_tails",
     source=OURS,
-    statement="They also agree on 1,000 tokens whose probabilities span five orders of magnitude.",
+    statement="The same three agree on 1,000 tokens whose probabilities span five orders of"
+    " magnitude.",
     evidence=Evidence.FLOATING,
     code=[mentor],
     cases=lambda: enumerate([*(f"{name}=0.02" for name in _NAMES), "odds=2", "boosted=0.05"]),

@@ -157,8 +157,8 @@ def band(case: tuple[Pair, Fraction, Generator], trial: Trial) -> None:
     source=OURS,
     statement=r"""With $\delta = P - P_{SD}$, $Q_+ = q(p > q)$ and $Q_- = q(p < q)$, the gain is
     $\delta \le ab/(a + b)$, and
-    $$Q_+ f(1 + \delta/Q_+) + Q_- f(1 - \delta/Q_-) \le D_f \le \delta (f(1 + a)/a + f(1 - b)/b)$$
-    """,
+    $$Q_+ f(1 + \delta/Q_+) + Q_- f(1 - \delta/Q_-) \le D_f$$
+    $$D_f \le \delta (f(1 + a)/a + f(1 - b)/b)$$""",
     evidence=Evidence.EXACT,
     code=[Curve.at_acceptance],
     strategy=_COSTED,

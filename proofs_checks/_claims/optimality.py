@@ -102,8 +102,8 @@ def _level_set(f: Generator, slope: Fraction) -> tuple[Any, Any]:
     source="Lemma 3.8",
     statement=r"""With $\alpha$ and $\beta$ the means (12) and (13) at an optimum,
     $L_\beta < L_\alpha$ and
-    $$\min L_\beta \le 1 \le \max L_\alpha, \quad \min_i p_i/q_i < \max L_\beta, \quad
-    \min L_\alpha < \max_i p_i/q_i$$ Checked for `chi2` and `huber`.""",
+    $\min L_\beta \le 1 \le \max L_\alpha$. Also $\min_i p_i/q_i < \max L_\beta$ and
+    $\min L_\alpha < \max_i p_i/q_i$. Checked for `chi2` and `huber`.""",
     evidence=Evidence.EXACT,
     code=[Curve.at_acceptance],
     strategy=st.tuples(pairs(ties=False), st.sampled_from([CHI2, HUBER]), SHARES),

@@ -102,7 +102,8 @@ def _intervals() -> Iterator[tuple[int, range, range]]:
     source="Lemma 3.5",
     statement=r"""For intervals $A < B$, let $C$ be $\mathrm{clampset}(z, A, B)$, the values of $z$
     clamped between a point of $A$ and a point of $B$. Then
-    $$\min(z, C) = z + \mathrm{minset}(0, B - z), \quad (C - z)_+ = \mathrm{maxset}(0, A - z)$$
+    $$\min(z, C) = z + \mathrm{minset}(0, B - z)$$
+    $$(C - z)_+ = \mathrm{maxset}(0, A - z)$$
     where an empty set counts as $\{0\}$. We read (8) as the proof of Theorem 3.7 uses it, with $z$
     always added. The grid: whole numbers from 0 to 7.""",
     evidence=Evidence.EXHAUSTIVE,
