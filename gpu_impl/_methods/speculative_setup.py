@@ -1,7 +1,7 @@
 """Put together plain and speculative decoding from a pair of models."""
 
-from mentored._spec.errors import MentoredError
 from mentored._spec.rules import Rule
+from mentored.gpu_impl._diversed.head import load_head
 from mentored.gpu_impl._drafters.automatic import LONGEST, AutomaticDrafter
 from mentored.gpu_impl._drafters.drafter import Drafter
 from mentored.gpu_impl._drafters.lookup import LookupDrafter
@@ -35,8 +35,4 @@ def speculative(
 
 def weigher_for(pair: Pair, rule: Rule) -> Weigher | None:
     """The trained head that `rule` names, if it names one."""
-    if rule.path is None:
-        return None
-    if pair.draft is None:
-        raise MentoredError("diversed reads a draft model's hidden states, so it cannot use lookup")
-    raise MentoredError("the decoder cannot load a diversed head")
+    return None if rule.path is None else load_head(rule.path, pair)

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _decoding.add_model_arguments(parser)
     _decoding.add_rule_arguments(parser)
     _methods.add_method_arguments(parser)
+    parser.add_argument("--profile", metavar="FILE", help="from tune; other flags win over it")
     parser.add_argument("--drift", action="store_true", help="measure the KL from the target")
     sampling = parser.add_argument_group(
         "sampling", "Unset: what the target's generation config states, else temperature 0.7."
@@ -66,6 +67,10 @@ def run(args: argparse.Namespace) -> int:
     _check_numbers(args)
     if (args.input is None) != (args.output is None):
         raise MentoredError("--input and --output go together")
+    if args.profile is not None:
+        from mentored._measure.tuning.profile import profile_defaults
+
+        vars(args).update(profile_defaults(args.profile, vars(args)))
     if args.input is None:
         return _one(args, _prompt(args))
     if args.prompt is not None:
