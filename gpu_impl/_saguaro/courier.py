@@ -49,7 +49,6 @@ def _run(connect: Callable[[], Link], links: list[Link], errands: _Errands) -> N
         links.append(connect())
     except Exception as error:  # each is handed to whoever waits
         failure = error
-    del connect  # it would keep its process from being collected
     while (item := errands.get()) is not None:
         errand, future = item
         try:
@@ -58,7 +57,6 @@ def _run(connect: Callable[[], Link], links: list[Link], errands: _Errands) -> N
             future.set_result(errand(links[0]))
         except Exception as error:
             future.set_exception(failure := error)
-        del item, errand, future
 
 
 def _dismiss(thread: threading.Thread, links: list[Link], errands: _Errands) -> None:

@@ -8,15 +8,17 @@ from contextlib import suppress
 from datetime import timedelta
 from itertools import count
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as distributed
 from torch import Tensor
 
 from mentored._spec.errors import MentoredError
 
-LOOPBACK = "127.0.0.1"
+_distributed: Any = torch.distributed  # its annotations leave out most of what is used here
+
+_LOOPBACK = "127.0.0.1"
 _CONNECTING = timedelta(minutes=30)
 _FOREVER = timedelta(days=3650)  # gloo's clock runs on while a process is suspended
 _MESSAGES, _NEVER_SENT = 0, 1  # tags
@@ -26,8 +28,10 @@ _groups = count()  # both ranks make their decoders in the same order
 class Link:
     """Calls block, and raise RuntimeError once the other side is gone."""
 
-    def __init__(self, store: Any, rank: int, address: str = LOOPBACK, interface: str = "") -> None:
-        gloo: Any = distributed.ProcessGroupGloo
+    def __init__(
+        self, store: Any, rank: int, address: str = _LOOPBACK, interface: str = ""
+    ) -> None:
+        gloo = _distributed.ProcessGroupGloo
         place = {"interface": interface} if interface else {"hostname": address}
         options = gloo._Options()  # the only way to choose the address that it listens on
         options._devices, options._threads = [gloo.create_device(**place)], 1
@@ -35,11 +39,16 @@ class Link:
         self._group, self._peer = gloo(store, rank, 2, options), 1 - rank
 
     @classmethod
+    def by_file(cls, path: Path, rank: int) -> "Link":
+        """On loopback. The two meet through a file, as torch's TCP store listens everywhere."""
+        return cls(_distributed.FileStore(str(path), -1), rank)
+
+    @classmethod
     def by_torchrun(cls) -> "Link":
         """Listens on GLOO_SOCKET_IFNAME, or else on the address that leads to MASTER_ADDR."""
-        store, rank, _ = next(distributed.rendezvous("env://", timeout=_CONNECTING))
+        store, rank, _ = next(_distributed.rendezvous("env://", timeout=_CONNECTING))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = distributed.PrefixStore(f"mentored/{attempt}/{next(_groups)}", store)
+        store = _distributed.PrefixStore(f"mentored/{attempt}/{next(_groups)}", store)
         if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
             return cls(store, rank, interface=interface)
         master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

@@ -151,8 +151,7 @@ class Saguaro:
         self._speculative, self.drafter, self._spared = speculative, drafter, spared
 
     def start(self, sequence: Sequence) -> None:
-        with self._own_cores():
-            self._speculative.start(sequence)
+        self._speculative.start(sequence)
 
     def round(self, sequences: list[Sequence]) -> list[Outcome]:
         with self._own_cores():

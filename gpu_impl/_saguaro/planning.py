@@ -9,14 +9,20 @@ from torch import Tensor
 from mentored.gpu_impl._models.runner import Cost
 from mentored.gpu_impl._sampling import Sampling
 
-USUAL_ACCEPTANCE = 0.75
+_USUAL_ACCEPTANCE = 0.75
+_PRIOR_TRIALS = 8
 _USUAL_HIT_RATE = 0.8
-_EXPONENT = 0.7  # r: F guesses miss in proportion to F^(−r)
+EXPONENT = 0.7  # r: F guesses miss in proportion to F^(−r)
+
+
+def running_acceptance(kept: int, judged: int) -> float:
+    """Rounded, so that few fan-outs are ever computed."""
+    return round((kept + _USUAL_ACCEPTANCE * _PRIOR_TRIALS) / (judged + _PRIOR_TRIALS), 2)
 
 
 @lru_cache(maxsize=4096)
 def geometric_fan_out(
-    acceptance: float, drafts: int, budget: int, exponent: float = _EXPONENT
+    acceptance: float, drafts: int, budget: int, exponent: float = EXPONENT
 ) -> tuple[int, ...]:
     """Guesses for each count of kept drafts: one each, then wherever one saves the most misses."""
     chances = [acceptance**kept * (1 - acceptance) for kept in range(drafts)] + [acceptance**drafts]
@@ -54,5 +60,5 @@ def is_past_critical_batch(rows: int, length: int, budget: int, target: Cost, dr
     if draft(rows * (length + 1)) + length * draft(rows * budget) > verifying:
         return False
     waiting = (1 - _USUAL_HIT_RATE**rows) * length * draft(1) / verifying
-    tokens = sum(USUAL_ACCEPTANCE**kept for kept in range(length + 1))
+    tokens = sum(_USUAL_ACCEPTANCE**kept for kept in range(length + 1))
     return 1 + _USUAL_HIT_RATE * (tokens - 1) > tokens / (1 + waiting)

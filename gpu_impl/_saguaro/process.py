@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from torch.distributed import FileStore
 from transformers import GenerationConfig
 
 from mentored._spec.errors import MentoredError
@@ -71,7 +70,7 @@ class WorkerProcess:
             if (status := self._started[0].poll()) is not None:
                 raise RuntimeError(f"it exited with status {status}")
             time.sleep(_POLL_SECONDS)
-        return Link(FileStore(str(self._folder / STORE), -1), TARGET_RANK)
+        return Link.by_file(self._folder / STORE, TARGET_RANK)
 
     def tidy(self) -> None:
         """Remove the files now, since a process that is killed cannot."""

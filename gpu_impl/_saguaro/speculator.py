@@ -10,12 +10,14 @@ from torch import Tensor
 from mentored.gpu_impl._drafters.branching import BranchingDrafter
 from mentored.gpu_impl._drafters.drafter import Proposal
 from mentored.gpu_impl._models.runner import Runner
-from mentored.gpu_impl._saguaro.planning import USUAL_ACCEPTANCE, SaguaroSampling, geometric_fan_out
+from mentored.gpu_impl._saguaro.planning import (
+    SaguaroSampling,
+    geometric_fan_out,
+    running_acceptance,
+)
 from mentored.gpu_impl._saguaro.protocol import Reply, Source, Terms
 from mentored.gpu_impl._sequence import Sequence
 from mentored.gpu_impl._settings import Settings
-
-_PRIOR_TRIALS = 8
 
 
 class _Drafts(NamedTuple):
@@ -34,11 +36,6 @@ class _Text:
     cache: dict[tuple[int, ...], _Drafts] = field(default_factory=dict)  # by the tokens emitted
     kept: int = 0
     judged: int = 0
-
-    @property
-    def acceptance(self) -> float:
-        prior = USUAL_ACCEPTANCE * _PRIOR_TRIALS
-        return round((self.kept + prior) / (self.judged + _PRIOR_TRIALS), 2)
 
     def continued(self, tokens: list[int]) -> Sequence:
         ids = self.sequence.ids + tokens
@@ -133,7 +130,8 @@ class Speculator:
         elif isinstance(terms.fan_out, list):
             fan_out = terms.fan_out
         else:
-            fan_out = list(geometric_fan_out(text.acceptance, len(text.drafts), terms.budget))
+            acceptance = running_acceptance(text.kept, text.judged)
+            fan_out = list(geometric_fan_out(acceptance, len(text.drafts), terms.budget))
         ranked = logits.topk(min(max(fan_out) + 1, terms.vocabulary)).indices.tolist()
         outcomes = []
         for kept, (tokens, count) in enumerate(zip(ranked, fan_out, strict=False)):

@@ -15,7 +15,6 @@ from typing import Any
 
 import psutil
 import torch
-from torch.distributed import FileStore
 
 from mentored._spec.errors import MentoredError
 from mentored.gpu_impl._graphs import Execution
@@ -87,7 +86,7 @@ def _main(folder: Path) -> None:
 
     def connect() -> Link:
         (folder / READY).touch()
-        return Link(FileStore(str(folder / STORE), -1), WORKER_RANK)
+        return Link.by_file(folder / STORE, WORKER_RANK)
 
     serve(load, connect, execution.static)
 

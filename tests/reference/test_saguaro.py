@@ -1,0 +1,86 @@
+"""Saguaro's oracle against hand-worked values. Its theorems are claims."""
+
+import math
+from contextlib import suppress
+from fractions import Fraction as F
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mentored import MentoredError
+from mentored.reference import saguaro
+from tests.reference.test_smc import JUNK, draft, target
+
+
+def test_the_worked_fan_out():
+    assert saguaro.kept_law("16/25", 2) == (F(9, 25), F(144, 625), F(256, 625))
+    assert saguaro.geometric_fan_out("16/25", 2, 43) == (15, 12, 16)
+    assert saguaro.whole_fan_out("16/25", 2, 43) == (15, 12, 16)
+    assert saguaro.miss_rate("16/25", [15, 12, 16]) == F(43, 625)
+    assert saguaro.miss_rate("1/2", [0, 2]) == F(3, 4)
+
+
+def test_the_worked_speeds():
+    assert saguaro.speedup(0.9, 4, 4, 0.5, 0.5) == F(80, 21)
+    assert saguaro.speedup(0.9, 4, 1, 0.5, 0) == F(37, 10)
+    assert saguaro.speedup(0, 4, 4, 0.5, 0.5) == F(8, 3)
+    assert saguaro.hit_rate(0.9, 0.6) == F(6, 7)
+    critical = saguaro.critical_batch_size(0.9, 4, 0.5)
+    assert float(critical) == pytest.approx(math.log(31 / 37) / math.log(0.9))
+    assert saguaro.critical_batch_size(0.5, 4, 0.5) == math.inf
+
+
+def test_the_worked_sampling_and_outcomes():
+    p = [F(1, 2), F(1, 4), F(1, 8), F(1, 8)]
+    assert saguaro.sampling_law(p, 1, 0.5) == (F(1, 3), F(1, 3), F(1, 6), F(1, 6))
+    outcomes = saguaro.outcome_law(draft, target, "lossless", [1])
+    assert outcomes == {(0, 0): F(1, 2), (1, 0): F(1, 16), (1, 1): F(7, 16)}
+
+
+@pytest.mark.parametrize(("fan_out", "third"), [([0, 2], F(1, 2)), ([0, 0], F(3, 4))])
+def test_a_hit_is_drafted_under_the_rule_and_a_random_backup_losslessly(fan_out, third):
+    models = draft, lambda _: [F(3, 4), F(1, 4)]
+    law = saguaro.sequence_law(*models, "ensemble=1", 1, 3, fan_out, fallback="random")
+    assert sum(chance for text, chance in law.items() if text[2] == 0) == third
+
+
+def test_an_eos_ends_the_text():
+    law = saguaro.sequence_law(draft, target, "lossless", 2, 2, [1, 1, 1], eos=1)
+    assert law == {(0, 0): F(9, 16), (0, 1): F(3, 16), (1,): F(1, 4)}
+
+
+MODELS = {"draft": draft, "target": target, "rule": "odds=2"}
+PLAN = {"acceptance": 0.5, "draft_length": 1, "budget": 4, "exponent": 1}
+ROUND = {"hit_rate": 0.5, "hit_tokens": 3}
+GOOD = {
+    saguaro.outcome_law: {**MODELS, "drafts": [0], "prefix": []},
+    saguaro.kept_law: {"acceptance": 0.5, "draft_length": 2},
+    saguaro.miss_rate: {"acceptance": 0.5, "fan_out": [1, 2], "exponent": 1},
+    saguaro.geometric_fan_out: PLAN,
+    saguaro.whole_fan_out: PLAN,
+    saguaro.sampling_law: {"draft": [1, 0], "tokens": 1, "factor": 0.5},
+    saguaro.hit_rate: {"after_hit": 1, "after_miss": 0.5},
+    saguaro.speedup: {
+        **ROUND,
+        "miss_tokens": 1,
+        "cache_time": 1,
+        "backup_time": 1,
+        "batch_size": 1,
+    },
+    saguaro.critical_batch_size: {**ROUND, "draft_time": 1, "instant_tokens": 1},
+    saguaro.sequence_law: {**MODELS, "draft_length": 1, "length": 3, "fan_out": [1, 0], "eos": None}
+    | {"sampling": (1, 0.5), "fallback": "random", "random_length": 1},
+}
+
+
+@pytest.mark.parametrize("function", GOOD, ids=lambda function: function.__name__)
+@given(st.data())
+def test_junk_gives_an_answer_or_a_clear_error(function, data):
+    name = data.draw(st.sampled_from(list(GOOD[function])))
+    with suppress(MentoredError):
+        result = function(**{**GOOD[function], name: data.draw(JUNK)})
+        if isinstance(result, dict):
+            assert sum(result.values()) == 1
+        else:
+            assert min(result if isinstance(result, tuple) else [result]) >= 0
