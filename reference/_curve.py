@@ -7,6 +7,7 @@ from fractions import Fraction
 from functools import partial
 
 from mentored._spec.errors import MentoredError
+from mentored._spec.rules import parse_divergence
 from mentored.reference._breakpoints import Breakpoint, walk
 from mentored.reference._generators import Generator, as_generator
 from mentored.reference._inputs import pair, parameter, precision
@@ -150,7 +151,7 @@ class Curve:
 
     def _prefix_sums(self, name: object) -> tuple[Generator, list[Real]]:
         """f, and Σ q f(p/q) over the tokens that are no longer clamped at each breakpoint."""
-        key = name if callable(name) else as_generator(name, self.digits)
+        key = name if callable(name) else parse_divergence(name)
         if key not in self._sums:
             f = as_generator(key, self.digits)._summable()
             total: Real = ZERO

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from copy import copy
 from fractions import Fraction
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -175,7 +174,6 @@ def _steps(*kinks: Fraction, slopes: tuple[Fraction | int, ...]) -> Callable[[Fr
     return lambda z: (slopes[sum(z > k for k in kinks)], slopes[sum(z >= k for k in kinks)])
 
 
-@lru_cache(maxsize=64)
 def _built_in(divergence: Divergence, digits: int) -> Generator:
     bits, inf = bits_for(digits), math.inf
     f: Callable[[Fraction], Real]

@@ -1,6 +1,6 @@
 """The three laws that meet at each position of generated text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from mentored._spec.errors import MentoredError, shown, unknown
@@ -58,6 +58,10 @@ class Positions:
 
 def token_ids(values: object, what: str) -> Tokens:
     return tuple(whole_number(item, f"a token of {what}") for item in listed(values, what))
+
+
+def token_set(values: object, what: str) -> frozenset[int]:
+    return frozenset(token_ids(list(values) if isinstance(values, Set) else values, what))
 
 
 def is_block(verification: object) -> bool:

@@ -1,13 +1,12 @@
 """A boosting sample: weighted examples, the good tokens of each, and models' outputs on them."""
 
-from collections.abc import Set
 from fractions import Fraction
 
 from mentored._spec.errors import MentoredError
 from mentored._spec.probabilities import listed
 from mentored.reference._inputs import distribution, numbers
 from mentored.reference._numbers import ZERO, Vector
-from mentored.reference._positions import token_ids
+from mentored.reference._positions import token_set
 
 Rows = tuple[Vector, ...]
 
@@ -31,10 +30,7 @@ def rescaled_logits(values: object, what: str) -> Rows:
 
 class Sample:
     def __init__(self, good: object, weights: object) -> None:
-        self.good = [
-            frozenset(token_ids(list(row) if isinstance(row, Set) else row, "good"))
-            for row in listed(good, "good")
-        ]
+        self.good = [token_set(row, "good") for row in listed(good, "good")]
         count = len(self.good)
         if not count:
             raise MentoredError("the sample is empty")

@@ -14,7 +14,7 @@ from mentored.reference._positions import (
     Tokens,
     check_enumerable,
     is_block,
-    token_ids,
+    token_set,
 )
 
 
@@ -45,7 +45,7 @@ def sequence_law(
     draft_length = whole_number(draft_length, "draft_length")
     length = whole_number(length, "length", 0, MAX_LENGTH)
     block = is_block(verification)
-    stops = () if eos is None else token_ids([*eos] if isinstance(eos, Iterable) else [eos], "eos")
+    stops = () if eos is None else token_set(eos if isinstance(eos, Iterable) else [eos], "eos")
 
     law: defaultdict[Tokens, Fraction] = defaultdict(Fraction)
     states = {_State((), 0, ONE): ONE}

@@ -144,6 +144,12 @@ def test_a_budget_that_ends_on_a_kink_or_next_to_a_breakpoint_is_exact():
         assert (found.acceptance, found.exact) == (wanted, True)
 
 
+def test_a_long_rational_root_of_reverse_chi2_is_exact():
+    curve, wanted = Curve(P, Q), F(2 * 10**30 + 1, 3 * 10**30 + 7)
+    found = curve.at_budget("reverse_chi2", curve.divergence("reverse_chi2", wanted))
+    assert (found.acceptance, found.exact) == (wanted, True)
+
+
 def test_hellinger_is_exact_where_the_roots_are_rational():
     pi, q = law("9/25 16/25"), law("16/25 9/25")
     found = Curve(law("0 1"), q).at_budget("hellinger", F(1, 25))
@@ -186,6 +192,17 @@ def test_the_curve_ends_where_the_target_rules_the_draft_out():
     assert curve.at_budget("tv", 1).distribution == curve.at_b(1).distribution == law("1/2 1/2 0")
     with refused(r"acceptance of 0.8 is out of reach: .* rules out 0.25 of .* most is 0.75$"):
         curve.at_acceptance(0.8)
+
+
+def test_beyond_the_support_the_lower_clamp_goes_on_falling():
+    curve = Curve(law("1/2 0 1/2"), law("1/4 3/4 0"), beyond_support=True)
+    assert curve.at_acceptance("3/4").distribution == law("1/2 1/4 1/4")
+    assert curve.divergence("reverse_chi2", 1) == math.inf
+
+
+def test_the_error_past_the_end_names_the_end():
+    with refused("the most is 0.9$"):
+        Curve(law("1/2 3/10 1/10 1/10"), law("1/10 1/5 7/10 0")).at_acceptance(1)
 
 
 def test_beyond_the_support_only_a_finite_slope_can_pay():

@@ -45,6 +45,11 @@ def test_generators_are_table_1(name):
         assert close(right, (f(x + step) - f(x)) / step)
 
 
+def test_the_kinks_of_tv2():
+    slopes = [Generator.named("tv2").slopes(z) for z in law("1/3 1 5/3")]
+    assert slopes == [(-4, -1), (-1, 1), (1, 4)]
+
+
 def test_slopes_at_zero():
     finite = {"chi2": -2, "tv": F(-1, 2), "tv2": -4, "amari(1.5)": -2}
     for name in NAMES:
@@ -171,8 +176,9 @@ def test_a_users_own_f_takes_its_limits():
         (lambda: Generator(lambda z: z), r"^f\(1\) must be 0$"),
         (lambda: Generator(lambda z: -((z - 1) ** 2)), "^f must be convex$"),
         (lambda: Generator(lambda z: min(abs(z - 1), 5)), "^f must be convex$"),
+        (lambda: Generator(lambda z: max(z - 1, 0) ** 0.99), "^f must be convex$"),
         (lambda: Generator(lambda z: None), r"^f\(z\) must be a number, not None$"),
-        (lambda: Generator(lambda z: 1 / (z - 1)), r"^f fails at 1 \(.*\)$"),
+        (lambda: Generator(lambda z: 1 / (z - 1)), r"^f fails at 1 \([^;]*\)$"),
         (lambda: Generator(lambda z: 0, at_zero="x"), "^at_zero must be a decimal"),
         (lambda: Generator(lambda z: 0, slope_at_infinity=[]), "^the slope must be a number"),
         (lambda: Generator(lambda z: -math.log(z))(0), r"^f fails at 0 .*; pass its limit.*\)$"),

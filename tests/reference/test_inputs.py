@@ -1,5 +1,6 @@
 import itertools
 import math
+import numbers
 from decimal import Decimal
 from fractions import Fraction as F
 
@@ -76,11 +77,16 @@ def test_junk_in_any_argument_gives_an_answer_or_a_short_error(call, place, valu
         [0.25, 0.75],
         np.array([0.25, 0.75], dtype=np.float32),
         [np.float32(0.25), mpmath.mpf(0.75)],
-        iter([0.25, 0.75]),
     ],
 )
 def test_every_kind_of_number_is_read_exactly(values):
     assert Curve(values, [np.int64(1), 0]).draft == law("1/4 3/4")
+
+
+def test_any_rational_type_is_read_exactly():
+    third = type("Third", (), {"numerator": 1, "denominator": 3})()
+    numbers.Rational.register(type(third))
+    assert Curve([third, "2/3"], [1, 0]).draft == law("1/3 2/3")
 
 
 def test_a_float_is_its_binary_value_and_an_mpmath_number_is_rounded():

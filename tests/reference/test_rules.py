@@ -116,6 +116,12 @@ def test_boosted_carves_toward_the_geometric_ensemble(pair, alpha):
         assert tv.geometric_is_optimal(p, q, alpha) == (sum(weights) > needed)
 
 
+def test_a_token_on_its_bound_does_not_make_carving_inexact():
+    guide = [*map(Rounded, (1, 1, 1))]
+    pi = tv.carve(law("1/2 1/2 0"), law("1/8 1/4 5/8"), guide, F(1, 8) - F(1, 100))
+    assert [type(mass) for mass in pi] == [F, F, F]
+
+
 def test_boosted_is_rounded_only_where_it_must_be():
     assert mentored.solve(law("3/4 1/4"), law("1/3 2/3"), "boosted=0.1").exact
     assert [type(mass) for mass in mentor(P, Q, "boosted=0.1")] == [Rounded, Rounded, F, F]
