@@ -8,8 +8,8 @@ import numpy as np
 
 from mentored._files.paths import PathLike
 from mentored._files.prompts import PromptRow, read_prompts
-from mentored._spec.errors import MentoredError
-from mentored.gpu_impl._diversed.rewards import BUILT_IN, Reward, final_number, suited_to
+from mentored._spec.errors import MentoredError, shown
+from mentored.gpu_impl._diversed.rewards import BUILT_IN, Reward, has_clear_number, suited_to
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 100
 
@@ -25,9 +25,14 @@ def read_examples(path: PathLike, reward: Reward | None) -> tuple[list[PromptRow
                 f"{path}, line {row.line}: there is no answer. Give each prompt one, or judge"
                 " texts with --reward MODULE:FUNCTION"
             )
-        if reward is BUILT_IN["number"] and final_number(row.answer or "") is None:
-            raise MentoredError(f"{path}, line {row.line}: the answer has no number")
-    return rows, reward or suited_to([row.answer or "" for row in rows])
+    reward = reward or suited_to([row.answer or "" for row in rows])
+    for row in rows:
+        if reward is BUILT_IN["number"] and not has_clear_number(row.answer or ""):
+            raise MentoredError(
+                f"{path}, line {row.line}: the answer {shown(row.answer)} has no number that is"
+                " clear. Write it as in -1234.5, or compare texts with --reward exact"
+            )
+    return rows, reward
 
 
 def split(

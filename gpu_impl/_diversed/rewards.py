@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 from mentored._spec.errors import MentoredError, shown, unknown
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-_NUMBER = re.compile(rf"(?P<minus>(?<![\w)])[-−]\$?)?(?P<top>{_DIGITS})(?:/(?P<bottom>\d+))?")
+_DECIMAL = rf"(?:{_DIGITS})(?:[eE][+-]?\d{{1,3}}(?!\w))?"
+_NUMBER = re.compile(rf"(?P<minus>(?<![\w)])[-−]\$?)?(?P<top>{_DECIMAL})(?:/(?P<bottom>\d+))?")
+_FIGURES = re.compile(r"[\W\d]*\d(?:[\W\d]|(?<=\d)[eE](?=[+\-\d]))*")  # digits, and no words
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
 _FINAL = "####"  # GSM8K's mark before the result
 _SHORT_ANSWER = 3  # words
@@ -51,6 +53,14 @@ def final_number(text: str) -> Fraction | None:
         return None
     value = Fraction(Decimal(found["top"].replace(",", ""))) / (int(found["bottom"] or 1) or 1)
     return -value if found["minus"] else value
+
+
+def has_clear_number(answer: str) -> bool:
+    """False also for 12,5 or 1 440 or (3), of which `final_number` would read only a part."""
+    bare = answer.rpartition(_FINAL)[2].strip().lstrip("+$€£ ").rstrip("$€£%. \xa0")
+    return final_number(answer) is not None and bool(
+        _NUMBER.fullmatch(bare) or not _FIGURES.fullmatch(bare) or "=" in bare
+    )
 
 
 def _same_number(text: str, answer: str) -> bool:
@@ -106,12 +116,8 @@ def built_in(name: str) -> Reward:
 
 def suited_to(answers: Sequence[str]) -> Reward:
     """`number` for numbers and worked solutions, `exact` for a few words, else `rouge2`."""
-
-    def numeric(answer: str) -> bool:
-        stated = _FINAL in answer or _NUMBER.fullmatch(answer.strip().strip("$€£%").rstrip("."))
-        return bool(stated) and final_number(answer) is not None
-
-    if all(map(numeric, answers)):
+    numeric = sum(bool(_FIGURES.fullmatch(answer.rpartition(_FINAL)[2])) for answer in answers)
+    if numeric > 2 / 3 * len(answers):  # a stray N/A is then refused, and changes no reward
         return BUILT_IN["number"]
     lengths = sorted(len(_Words().tokenize(answer)) for answer in answers)
     return BUILT_IN["exact" if lengths[len(lengths) // 2] <= _SHORT_ANSWER else "rouge2"]

@@ -126,6 +126,7 @@ def test_bad_flags_leave_nothing(command, rewards, tmp_path, capsys, flags, caus
         ({"prompt": "b"}, "no answer"),
         ({"answer": "1"}, "no prompt"),
         ({"prompt": "b", "answer": "one"}, "no number"),
+        *(({"prompt": "b", "answer": n}, "no number") for n in ("12,5", "1\xa0440", "(3)", "3-")),
         ({"prompt": "b" * 200, "answer": "1"}, "no room"),
     ],
 )

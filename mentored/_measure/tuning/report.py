@@ -68,13 +68,14 @@ def _acceptance_against_drift(summary: dict[str, Any]) -> Figure:
         if name in _PLOTTED or name in rivals:
             ours = name in ("odds", "kl")
             label = f"mentored, {name}" if ours else name
-            axes.plot(*zip(*curve, strict=True), "o-" if ours else ".--", ms=4, label=label)
+            points = sorted(curve, key=lambda point: point[1])  # a rival's KL can turn back
+            axes.plot(*zip(*points, strict=True), "o-" if ours else ".--", ms=4, label=label)
     axes.set_xscale("function", functions=(lambda x: abs(x) ** 0.5, lambda x: x**2))
     most = axes.dataLim.x1 if math.isfinite(axes.dataLim.x1) and axes.dataLim.x1 > 0 else 1
     ticks = [x for x in (0, 0.01, 0.05, 0.1, 0.2, 0.4, 0.7, 1, 2, 4, 8) if not 0 < x < most / 150]
     axes.set_xticks(ticks, [f"{x:g}" for x in ticks])
     axes.set_xlim(0, 1.05 * most)
-    axes.legend(fontsize=8, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, fontsize=8, frameon=False)
     return figure
 
 
@@ -95,7 +96,7 @@ def _loss_against_speed(summary: dict[str, Any]) -> Figure:
     star = best["speedup"], best["nll_change"] or 0
     axes.plot(*star, "k*", ms=12, zorder=5, label="recommended")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(fontsize=8, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, fontsize=8, frameon=False)
     return figure
 
 

@@ -20,6 +20,8 @@ from mentored.gpu_impl._diversed.rewards import BUILT_IN, Reward, built_in, fina
         ("\\boxed{3/4}", "3/4"),
         ("about .5", "1/2"),
         ("That is all.5", "5"),
+        ("1.44E+03", "1440"),
+        ("１２", "12"),
         ("no digits", None),
     ],
 )
@@ -50,7 +52,7 @@ def test_any_text_scores_between_0_and_1(name, text, answer):
 
 
 def test_the_default_suits_the_answers():
-    assert suited_to(["12", "$1,200", "work\n#### 3"]).name == "number"
+    assert suited_to(["12", "$1,200", "work\n#### 3", "N/A"]).name == "number"
     assert suited_to(["Paris", "12"]).name == "exact"
     assert suited_to(["The fire of 1666 burned most of London"]).name == "rouge2"
 
