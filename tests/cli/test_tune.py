@@ -11,6 +11,7 @@ from mentored._measure.tuning import costs, summary
 from mentored.cli import main
 from mentored.gpu_impl import mentor
 from tests.gpu_impl.diversed.markov import as_json, chain, refusal, saved_pair, write_rows
+from tests.gpu_impl.paths import take
 from tests.gpu_impl.toys import byte_tokenizer, saved, tiny
 
 ROWS = [{"prompt": f"Prompt {n}:", "answer": f"The answer to {n * n}."} for n in range(12)]
@@ -140,6 +141,24 @@ def test_a_profile_sets_what_the_flags_do_not(command, models, tmp_path, capsys)
     for change in ({"version": 2}, {"rule": "odds=0"}, {"settings": {"top_p": "x"}}, {"format": 1}):
         path.write_text(json.dumps(profile | change))
         assert str(path) in refusal(capsys, *generate, "--profile", path)
+
+
+@pytest.mark.parametrize(
+    "path", ["static", "general", pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+def test_every_path_agrees(command, capsys, monkeypatch, path):
+    command += ["--max-prompts", "3", "--max-new-tokens", "6", "--device"]
+    expected = as_json(capsys, *command, "cpu")["rows"]
+    rows = as_json(capsys, *command, take(path, monkeypatch))["rows"]
+    for name in ("acceptance", "kl", "nll"):
+        assert [r[name] for r in rows] == pytest.approx([r[name] for r in expected], abs=1e-3)
+
+
+def test_nothing_drifts_with_one_token_allowed(models, tmp_path, capsys):
+    flags = "--input", write_rows(tmp_path / "two.jsonl", ["a", "b"]), "--max-new-tokens", 3
+    result = as_json(capsys, "tune", *models, *flags, "--top-k", 1, "--report", tmp_path)
+    assert {(row["kl"], row["nll"], row["nll_change"]) for row in result["rows"]} == {(0, 0, 0)}
+    assert result["draft"]["nll"] is None
 
 
 def test_a_head_is_evaluated_like_any_rule(command, capsys, tmp_path):

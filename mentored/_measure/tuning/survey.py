@@ -40,7 +40,8 @@ class Losses:
         totals = losses.double().sum(1)
         self.tokens += losses.shape[1]
         self.nll.add(totals.numpy(), losses.shape[1])
-        self.change.add((totals - totals[0]).numpy(), float(totals[0]))
+        # With top_k=1 the target's loss is 0, and so is every rule's change.
+        self.change.add((totals - totals[0]).numpy(), max(float(totals[0]), 1e-30))
 
 
 class Typical(NamedTuple):
