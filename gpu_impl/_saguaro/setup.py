@@ -84,7 +84,10 @@ def saguaro(pair: Pair, rule: Rule, draft_length: int | None, **options: Any) ->
     try:
         target = pair.target_runner()  # while the worker loads the draft
         traits, length = target.traits, draft_length or _DRAFT_LENGTH
-        shaping = options["fan_out"], options["saguaro_sampling"]
+        if (fan_out := options["fan_out"]) is None:
+            # On a few of the target's cores, more guesses take longer than verifying does.
+            fan_out = (length + 1) * (1 if spared else _GUESSES_PER_OUTCOME)
+        shaping = fan_out, options["saguaro_sampling"]
         terms = Terms(traits.vocabulary, traits.context, length, *shaping, weigher is not None)
         patience = options["worker_timeout"]
         drafter = WorkerDrafter(process, traits, terms, options["fallback"], patience)
@@ -96,9 +99,9 @@ def saguaro(pair: Pair, rule: Rule, draft_length: int | None, **options: Any) ->
     return Saguaro(speculative, drafter, spared)
 
 
-def _checked_fan_out(fan_out: object, length: int) -> int | list[int]:
+def _checked_fan_out(fan_out: object, length: int) -> int | list[int] | None:
     if fan_out is None:
-        return _GUESSES_PER_OUTCOME * (length + 1)
+        return None
     if not isinstance(fan_out, list | tuple):
         return whole_number(fan_out, "fan_out", 0, _MOST_GUESSES)
     if len(fan_out) != length + 1:

@@ -34,7 +34,7 @@ def add_method_arguments(parser: argparse.ArgumentParser) -> None:
         type=_fan_out,
         metavar="N[,N...]",
         help="outcomes drafted ahead: a total, spread geometrically, or a count for each number"
-        " of kept drafts (default: 3 × (draft length + 1) in all)",
+        " of kept drafts (default: 3 × (draft length + 1), or a third of that on one CPU)",
     )
     saguaro.add_argument(
         "--saguaro-sampling",
@@ -70,6 +70,9 @@ def read_choice(args: argparse.Namespace) -> "Choice":
     """Saguaro's rank 1 under torchrun never returns from here: it drafts for rank 0, and exits."""
     if args.rule is not None:
         parse_rule(args.rule)  # a misspelt rule should not wait for torch to load
+    from mentored.gpu_impl._models.native.library import build_ahead
+
+    build_ahead()
     from mentored.gpu_impl._methods.choice import Choice
 
     options = {name: getattr(args, name) for name in _OPTIONS}

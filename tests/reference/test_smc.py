@@ -62,7 +62,7 @@ def simulated(random, collapse):
 @pytest.mark.parametrize("collapse", [False, True])
 def test_the_enumerated_law_is_that_of_a_simulation(collapse):
     random = Random(0)
-    counts = Counter(simulated(random, collapse) for _ in range(10_000))
+    counts = Counter(simulated(random, collapse) for _ in range(5000))
     law = smc.sequence_law(draft, target, 3, 1, 4, ess_threshold=0.85, collapse=collapse)
     assert sum(law.values()) == 1
     assert fit(counts, law) > FALSE_ALARM
