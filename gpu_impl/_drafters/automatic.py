@@ -17,7 +17,7 @@ from mentored.gpu_impl._sequence import Sequence
 
 LONGEST = 15
 _MARGIN = 1.04  # drafting must promise this much over plain decoding, as costs are only nominal
-_MEMORY = 0.99  # a round's evidence fades by this much, so an idle source gets another try
+_MEMORY = 0.997  # a round's evidence fades by this much, so an idle source gets another try
 _PRIOR_TRIALS = 3
 _MODEL_PRIOR = 0.75
 _LOOKUP_PRIORS = {0: 0.0, 1: 0.15, 2: 0.3, 4: 0.55, 8: 0.75}  # by the size of the match

@@ -27,8 +27,8 @@ def speculative(
         model = ModelDrafter(runner, vocabulary, length, static, hidden=weigher is not None)
     drafter: Drafter = model or lookup
     if auto:
-        # A mixture gives a looked-up token its whole weight, however unlikely: text would loop.
-        copies = model is None or rule.name not in ("ensemble", "diversed")
+        # Other rules can raise a looked-up token by any factor, which would make the text loop.
+        copies = model is None or rule.name in ("lossless", "odds", "lenience")
         drafter = AutomaticDrafter(target.traits, model, lookup if copies else None, static)
     return Speculative(target, drafter, rule, pair.execution, auto, weigher)
 

@@ -7,6 +7,7 @@ import platform
 import shutil
 import subprocess
 import tempfile
+import threading
 import warnings
 from ctypes import c_double, c_int, c_int64, c_void_p
 from functools import cache
@@ -15,7 +16,8 @@ from pathlib import Path
 import torch
 
 _SOURCES = Path(__file__).parent
-_COMPILE_SECONDS = 120
+_COMPILE_SECONDS = 600
+_BUILDING = threading.Lock()
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -69,10 +71,18 @@ def load(flags: tuple[str, ...]) -> ctypes.CDLL | None:
         digest.update(source.read_bytes())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "mentored"
     kept = folder / f"kernels-{digest.hexdigest()[:16]}.so"
-    try:
-        return _declared(ctypes.CDLL(str(kept)))
-    except OSError:
-        return _build(options, kept)
+    with _BUILDING:
+        try:
+            return _declared(ctypes.CDLL(str(kept)))
+        except OSError:
+            return _build(options, kept)
+
+
+def build_ahead() -> None:
+    """Start a first run's compilation now, so that it overlaps with imports and downloads."""
+    wanted = os.environ.get("MENTORED_KERNELS", "native") == "native"
+    if wanted and not torch.cuda.is_available() and (flags := instruction_flags()):
+        threading.Thread(target=load, args=(flags,)).start()
 
 
 def check(status: int) -> None:
