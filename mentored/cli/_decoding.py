@@ -4,6 +4,7 @@ import argparse
 import math
 from typing import TYPE_CHECKING
 
+from mentored._spec.numbers import real_number, whole_number
 from mentored._spec.rules import DEFAULT_RULE, Rule
 from mentored.cli._output import note
 
@@ -38,6 +39,33 @@ def add_rule_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="drafts a round (default: auto)",
     )
+
+
+def add_sampling_arguments(
+    parser: argparse.ArgumentParser, max_new_tokens: int, seed: int | None
+) -> "argparse._ArgumentGroup":
+    sampling = parser.add_argument_group(
+        "sampling", "Unset: what the target's generation config states, else temperature 0.7."
+    )
+    sampling.add_argument("--max-new-tokens", type=int, default=max_new_tokens, metavar="N")
+    sampling.add_argument("--temperature", type=float, metavar="T")
+    sampling.add_argument("--top-k", type=int, metavar="K")
+    sampling.add_argument("--top-p", type=float, metavar="P")
+    sampling.add_argument("--seed", type=int, default=seed)
+    sampling.add_argument("--stop", action="append", metavar="TEXT", help="end here (repeatable)")
+    sampling.add_argument("--raw", action="store_true", help="skip the chat template")
+    sampling.add_argument("--batch-size", type=int, default=8, metavar="N", help="rows at once")
+    return sampling
+
+
+def check_sampling(args: argparse.Namespace, least_tokens: int) -> None:
+    """Refuse what can be refused before gigabytes are loaded."""
+    whole_number(args.batch_size, "--batch-size", 1, 4096)
+    whole_number(args.max_new_tokens, "--max-new-tokens", least_tokens)
+    whole_number(args.top_k or 0, "--top-k")
+    whole_number(args.seed or 0, "--seed", most=2**64 - 1)
+    real_number(args.temperature or 0, "--temperature", most=1e30)
+    real_number(args.top_p or 0, "--top-p", most=1)
 
 
 def model_names(args: argparse.Namespace) -> tuple[str, str]:

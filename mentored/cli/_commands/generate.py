@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from mentored._spec.errors import MentoredError
-from mentored._spec.numbers import real_number, whole_number
+from mentored._spec.numbers import real_number
 from mentored.cli import _decoding, _methods
 from mentored.cli._output import note, print_json, printable
 
@@ -37,13 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _methods.add_method_arguments(parser)
     parser.add_argument("--profile", metavar="FILE", help="from tune; other flags win over it")
     parser.add_argument("--drift", action="store_true", help="measure the KL from the target")
-    sampling = parser.add_argument_group(
-        "sampling", "Unset: what the target's generation config states, else temperature 0.7."
-    )
-    sampling.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
-    sampling.add_argument("--temperature", type=float, metavar="T")
-    sampling.add_argument("--top-k", type=int, metavar="K")
-    sampling.add_argument("--top-p", type=float, metavar="P")
+    sampling = _decoding.add_sampling_arguments(parser, max_new_tokens=256, seed=None)
     sampling.add_argument("--min-p", type=float, metavar="P")
     sampling.add_argument("--repetition-penalty", type=float, metavar="R")
     sampling.add_argument(
@@ -54,17 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ID",
         help="ban a token (repeatable)",
     )
-    sampling.add_argument("--seed", type=int)
-    sampling.add_argument("--stop", action="append", metavar="TEXT", help="end here (repeatable)")
-    sampling.add_argument("--raw", action="store_true", help="skip the chat template")
     batch = parser.add_argument_group("a file of prompts")
     batch.add_argument("--input", metavar="FILE", help="plain text, JSON Lines or a table")
     batch.add_argument("--output", metavar="FILE", help="JSON Lines; run again to resume")
-    batch.add_argument("--batch-size", type=int, default=8, metavar="N")
 
 
 def run(args: argparse.Namespace) -> int:
-    _check_numbers(args)
+    _decoding.check_sampling(args, least_tokens=0)
+    real_number(args.min_p or 0, "--min-p", most=1)
     if (args.input is None) != (args.output is None):
         raise MentoredError("--input and --output go together")
     if args.profile is not None:
@@ -76,15 +67,6 @@ def run(args: argparse.Namespace) -> int:
     if args.prompt is not None:
         raise MentoredError("give a PROMPT or --input, not both")
     return _many(args)
-
-
-def _check_numbers(args: argparse.Namespace) -> None:
-    """Refuse what can be refused before gigabytes are loaded."""
-    whole_number(args.batch_size, "--batch-size", least=1)
-    for name in ("max_new_tokens", "top_k", "seed"):
-        whole_number(getattr(args, name) or 0, "--" + name.replace("_", "-"), most=2**64 - 1)
-    for name, most in (("temperature", 1e30), ("top_p", 1), ("min_p", 1)):
-        real_number(getattr(args, name) or 0, "--" + name.replace("_", "-"), most=most)
 
 
 def _prompt(args: argparse.Namespace) -> str:
