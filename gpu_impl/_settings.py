@@ -49,9 +49,6 @@ class Settings:
         self.seed = whole_number(seed, "seed", 0, 2**64 - 1)
         self.raw, self._drift = self._flag("raw", False), self._flag("drift", False)
         self._stops = self._stop_strings()
-        if "eos_token_id" not in given and tokenizer is not None:
-            eos = tokenizer.eos_token_id
-            self._values.setdefault("eos_token_id", [] if eos is None else eos)
         self._eos_ids = self._ids("eos_token_id", strict="eos_token_id" in given)
         self._sampling = self._read_sampling()
         self._processor(prompt_length=1)  # bad values fail now, not at some later prompt

@@ -45,18 +45,18 @@ class GeneralRunner(Runner[GeneralRow]):
     mask applies the window.
     """
 
-    def __init__(self, model: Any, cost: Cost, kernels: str) -> None:
+    def __init__(self, model: Any, cost: Cost, kernels: str, device: torch.device) -> None:
         self._model = model
         self._accepts = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in self._accepts else "past_key_values"
         config = model.config.get_text_config(decoder=True)
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        head = model.get_output_embeddings()
         vocabulary = getattr(head, "out_features", config.vocab_size)
         self.traits = Traits(
             vocabulary,
             _context(config),
             getattr(head, "in_features", config.hidden_size),
-            embedding.weight.device,
+            device,
             cost,
             kernels,
         )

@@ -29,7 +29,7 @@ _GPU_HEADROOM = 0.85  # the rest is for the cache and activations
 def choose_device(device: object, target: Source) -> torch.device:
     """The one asked for; else where a loaded target is; else the best that is here."""
     if device is None or (isinstance(device, str) and device == "auto"):
-        if target.loaded is not None:
+        if target.loaded is not None and target.loaded.device.type != "meta":  # offloaded
             return torch.device(target.loaded.device)
         gpu = "cuda" if torch.cuda.is_available() else "mps"
         device = gpu if gpu == "cuda" or torch.backends.mps.is_available() else "cpu"
@@ -72,6 +72,7 @@ def load_runner(
     model, config = source.loaded, source.config
     if model is not None:
         require_rewindable(model)
+        _require_as_it_is(model, device, dtype if source.role == "target" else None)
     tensors = source.checkpoint if model is None else _tensors_of(model)
     stored, size = _measure(tensors)
     with memory_errors(f"the {source.role} did not fit; try a smaller model or dtype"):
@@ -93,7 +94,7 @@ def load_runner(
         if model is None:
             model = load_transformers(source, dtype or stored, device if fits else "auto")
             require_rewindable(model)
-        return GeneralRunner(*repacking.prepared(model, packer))
+        return GeneralRunner(*repacking.prepared(model, packer), device)
 
 
 def load_transformers(source: Source, dtype: torch.dtype | None, device: torch.device | str) -> Any:
@@ -115,6 +116,16 @@ def load_transformers(source: Source, dtype: torch.dtype | None, device: torch.d
             f" it lacks the weight {missing[0]}"
         )
     return model
+
+
+def _require_as_it_is(model: Any, device: torch.device, dtype: torch.dtype | None) -> None:
+    """A customised model runs where and how it is, so refuse to promise anything else."""
+    elsewhere = model.device != device and not hasattr(model, "hf_device_map")
+    if (elsewhere or dtype not in (None, model.dtype)) and repacking.is_customised(model):
+        raise MentoredError(
+            f"{type(model).__name__} has hooks or is quantised or spread out, so it can only run"
+            f" as it is, on {model.device} in {model.dtype}: move or convert it yourself"
+        )
 
 
 def _tensors_of(model: Any) -> Mapping[str, Tensor]:

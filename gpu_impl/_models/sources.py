@@ -51,7 +51,8 @@ class Source:
         self.loaded: Any = None
         if isinstance(model, torch.nn.Module):
             self.loaded = getattr(model, "_orig_mod", model)  # beneath torch.compile
-            if hasattr(self.loaded, "peft_config") and hasattr(self.loaded, "get_base_model"):
+            adapter = getattr(self.loaded, "active_peft_config", None)
+            if adapter is not None and not adapter.is_prompt_learning:
                 self.loaded = self.loaded.get_base_model()  # holds the adapters' layers
         if isinstance(self.loaded, PreTrainedModel):
             self.name = self.loaded.name_or_path or type(self.loaded).__name__

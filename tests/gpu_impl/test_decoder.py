@@ -215,9 +215,10 @@ def test_too_little_memory(decoder, tmp_path, monkeypatch):
 JUNK = st.sampled_from(
     [None, True, -1, 0, 2, 0.5, 1e-45, 1e300, 10**30, math.nan, math.inf, "", "a", b"a", {}, {1: 2}]
 ) | st.sampled_from([[], [[]], [1], [[1]], [1, "a"], [{}], [None], torch.tensor(1), torch.ones(2)])
-NAMES = """prompt max_new_tokens temperature top_k top_p min_p seed stop raw drift do_sample typical_p
-epsilon_cutoff repetition_penalty no_repeat_ngram_size bad_words_ids sequence_bias suppress_tokens
-begin_suppress_tokens min_new_tokens eos_token_id logits_processor batch_size"""
+ARGUMENTS = "target draft rule method draft_length tokenizer device dtype compile"
+NAMES = """prompt max_new_tokens temperature top_k top_p min_p seed stop raw drift do_sample
+typical_p epsilon_cutoff repetition_penalty no_repeat_ngram_size bad_words_ids sequence_bias
+suppress_tokens begin_suppress_tokens min_new_tokens eos_token_id logits_processor batch_size"""
 
 
 @given(st.dictionaries(st.sampled_from(NAMES.split()), JUNK, min_size=1, max_size=2))
@@ -233,7 +234,7 @@ def test_any_call_gives_an_answer_or_a_clear_error(decoder, arguments):
 
 
 @given(
-    st.sampled_from(["target", "draft", "rule", "method", "draft_length", "tokenizer", "device", "dtype", "compile"]),
+    st.sampled_from(ARGUMENTS.split()),
     JUNK.filter(lambda value: not isinstance(value, str) or not value),  # names would reach the hub
 )
 @settings(max_examples=200)

@@ -200,6 +200,8 @@ def test_a_users_hooks_still_run():
     model = tiny(vocabulary=VOCABULARY)
     model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, __, output: -output)
     exercise(runner_of(model), model)
+    with pytest.raises(MentoredError, match="only run as it is"):
+        runner_of(model, dtype="float16")
 
 
 def test_a_model_too_large_for_its_device_is_spread(tmp_path, monkeypatch):
