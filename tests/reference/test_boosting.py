@@ -174,6 +174,10 @@ def test_greed_takes_the_largest_edge_under_the_current_weights(seed):
     assert boosted(boosting.best_order(logits, good, weights)).advantage >= boosted(order).advantage
 
 
+def test_ordering_many_models():
+    assert sorted(boosting.greedy_order(*sample(1, 14, examples=2))) == list(range(14))
+
+
 def test_closed_forms():
     assert boosting.models_needed(0.1, 0.01) == 2764  # ⌈600 log 100⌉
     assert boosting.models_needed(1, 1) == 0

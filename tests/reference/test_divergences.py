@@ -125,7 +125,7 @@ def test_rounded_marks_what_is_computed_from_it():
     results = [x + 1, 1 + x, x - 1, F(1) - x, 2 * x, x * 2, x / 2, F(1) / x, x**2, -x, +x, abs(x)]
     assert results == [*law("4/3 4/3 -2/3 2/3 2/3 2/3 1/6 3 1/9 -1/3 1/3 1/3")]
     assert {type(result) for result in results} == {Rounded}
-    assert x + 0.5 == 1 / 3 + 0.5
+    assert (x + 0.5, x * math.inf) == (1 / 3 + 0.5, math.inf)
     assert repr(pickle.loads(pickle.dumps(x))) == "Rounded('0.33333333333333333333')"
     assert str(Rounded(1, 10**5000)) == "1e-5000"
 

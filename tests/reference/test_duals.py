@@ -69,6 +69,11 @@ def test_the_gap_closes_to_the_curves_precision_and_with_extreme_ratios():
     assert close(duals.duality_gap(solution, "hellinger"), 0)
 
 
+def test_there_is_no_gap_beyond_the_support():
+    solution = Curve(law("1/2 1/2"), law("1 0"), beyond_support=True).at_acceptance(0.75)
+    assert duals.duality_gap(solution, "reverse_chi2") == 0
+
+
 def test_a_worse_rule_has_a_gap():
     assert duals.duality_gap(solve(P, Q, "ensemble=0.3"), "kl") > 0.01
 

@@ -91,6 +91,18 @@ def test_a_lossy_rule_emits_pi_and_then_a_bonus_from_the_target():
     assert divergence(found, plain, "tv") == F(33, 200)
 
 
+def test_a_block_reaches_the_bonus_more_often():
+    arguments = (always(HEADS), always(TAILS), "odds=2", 2, 3)
+    for kind, both_kept in (("token", F(1, 10)), ("block", F(3, 16))):
+        expected = both_kept * TAILS[0] + (F(6, 25) - both_kept) * F(2, 5)
+        assert sequence_law(*arguments, verification=kind)[0, 1, 0] == expected
+
+
+def test_a_blocks_residual_is_weighted():
+    found = outcome_law([0, 0], [P, P], [Q] * 3, "lossless", verification="block")
+    assert {key: mass for key, mass in found.items() if key[0] == 1} == {(1, 3): F(72, 25 * 83)}
+
+
 def test_the_rule_may_depend_on_the_prefix():
     found = sequence_law(always(HEADS), always(TAILS), lambda x: f"ensemble={len(x)}", 2, 2)
     assert found == dict(zip(product((0, 1), repeat=2), law("3/16 1/16 9/16 3/16"), strict=True))
