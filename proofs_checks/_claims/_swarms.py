@@ -115,7 +115,7 @@ def _text_figures(runs: list[Swarm], title: str) -> list[Figure]:
     laws = [run.law(collapse=True) for run in runs]
     # Collapsed rounds of these models are independent and alike, so their E[−log Ẑ] add up.
     rounds = [run._replace(length=1).runs(collapse=True) for run in runs]
-    tv = {
+    tv: _Curves = {
         "TV": [divergence(pi, q, "tv") for pi in laws],
         "Σ ρ/(ρ + N)": [sum(rho / (rho + count) for rho in rhos) for count in counts],
     }
