@@ -111,14 +111,20 @@ def _uniform(acceptance, drafts, budget):
 
 
 def smc_speed(pair):
-    """Each model is fed passes that were timed alone, and no time from the run that it predicts."""
+    """The model is fed passes timed alone, between the prompts, as a shared machine drifts."""
     target, draft = pair.target_runner(), pair.draft_runner(quantised=True)
-    step = _pass(target, 1, 1)
-    ridge, cost = 20 * step / _pass(target, 4, 5), _pass(draft, 1, 1) / step
-    print(f"a pass takes {step * 1000:.0f} ms; ridge {ridge:.1f}; draft cost {cost:.3f}")
     rows = [["speculative", *_timed(pair, "speculative", PROMPTS, 30)[1], "", ""]]
     for particles in (1, 2, 4, 8):
-        results, cells = _timed(pair, "smc", PROMPTS, 30, particles=particles)
+        passes = []
+
+        def probe(passes=passes):
+            shapes = (target, 1, 1), (target, 4, 5), (draft, 1, 1)
+            passes.append([_pass(*shape, context=4, repeats=1) for shape in shapes])
+
+        results, cells = _timed(pair, "smc", PROMPTS, 30, probe, particles=particles)
+        step, wide, draft_step = map(statistics.mean, zip(*passes, strict=True))
+        ridge, cost = 20 * step / wide, draft_step / step
+        print(f"a pass takes {step * 1000:.0f} ms; ridge {ridge:.1f}; draft cost {cost:.3f}")
         predicted = step * (DRAFTS + 1) / smc.speedup(particles, DRAFTS, cost, ridge)
         bounds = [result.stats.kl_bound for result in results]
         error = statistics.stdev(bounds) / math.sqrt(len(bounds))
@@ -152,10 +158,13 @@ def saguaro_speed(pair):
     print_table([*COLUMNS, "hits"], rows)
 
 
-def _timed(pair, method, prompts, tokens, **options):
+def _timed(pair, method, prompts, tokens, between=lambda: None, **options):
     with closing(Engine(pair, Choice.parse(method, **options).build(pair))) as engine:
         generate(engine, [[1]], 2)
-        results = generate(engine, prompts, tokens, temperature=0.7)
+        results = []
+        for seed, prompt in enumerate(prompts):
+            between()
+            results += generate(engine, [prompt], tokens, temperature=0.7, seed=seed)
     seconds = sum(result.stats.seconds for result in results)
     rounds = sum(result.stats.rounds for result in results)
     made = sum(len(result.token_ids) for result in results)
@@ -208,13 +217,13 @@ def _drafting(draft, budget):
 
 
 @torch.inference_mode()
-def _pass(runner, rows, width, context=CONTEXT):
+def _pass(runner, rows, width, context=CONTEXT, repeats=5):
     """The median seconds of a pass over `width` new tokens in each of `rows` branches."""
     root, tokens = runner.admit(), runner.padded([[1] * width] * rows)
     runner.read(root, range(context))
     return statistics.median(
         _seconds(runner.extend, [root.fork() for _ in range(rows)], tokens, [width] * rows)
-        for _ in range(5)
+        for _ in range(repeats)
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mentored._spec.errors import MentoredError
 
@@ -113,6 +113,15 @@ def _expected_shapes(config: Any) -> dict[str, tuple[int, ...]]:
     }
 
 
+def _rotary(config: Any, head_size: int) -> tuple[Tensor, float]:
+    """The rotation's frequencies, and its scale."""
+    kind, base = config.rope_parameters["rope_type"], config.rope_parameters["rope_theta"]
+    if kind == "default":
+        return 1 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size), 1.0
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+    return frequencies.float(), float(scale)
+
+
 class LlamaWeights:
     """Reads each tensor only when it is asked for, so that loading holds few at once."""
 
@@ -121,9 +130,7 @@ class LlamaWeights:
         self.shape = shape_of(config)
         self.context: int = config.max_position_embeddings
         self.tied = _HEAD not in tensors
-        rotary = LlamaRotaryEmbedding(config)
-        self.frequencies: Tensor = rotary.inv_freq.float()
-        self.rotary_scale = float(rotary.attention_scaling)
+        self.frequencies, self.rotary_scale = _rotary(config, self.shape.head_size)
 
     def embedding(self) -> Tensor:
         return self._read(_EMBEDDING)

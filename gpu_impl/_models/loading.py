@@ -6,9 +6,9 @@ from typing import Any
 
 import psutil
 import torch
+import transformers
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import AutoModelForCausalLM
 
 from mentored._spec.errors import MentoredError, shown, unknown
 from mentored.gpu_impl._graphs import Execution
@@ -101,7 +101,7 @@ def load_transformers(source: Source, dtype: torch.dtype | None, device: torch.d
     """The model as transformers loads it. With "auto" it is spread over all devices."""
     source.checkpoint  # noqa: B018 - downloads the weights
     with source.explained():
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             source.folder,
             dtype=dtype if dtype and dtype.is_floating_point else "auto",
             device_map=None if str(device) == "cpu" else device,

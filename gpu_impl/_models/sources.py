@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from mentored._spec.errors import MentoredError, shown
 
@@ -54,7 +55,8 @@ class Source:
             adapter = getattr(self.loaded, "active_peft_config", None)
             if adapter is not None and not adapter.is_prompt_learning:
                 self.loaded = self.loaded.get_base_model()  # holds the adapters' layers
-        if isinstance(self.loaded, PreTrainedModel):
+        # transformers' modelling code takes seconds to import, and the tuned runners need none.
+        if self.loaded is not None and isinstance(self.loaded, transformers.PreTrainedModel):
             self.name = self.loaded.name_or_path or type(self.loaded).__name__
             self.config: Any = self.loaded.config
         elif isinstance(model, str | os.PathLike) and os.fspath(model):

@@ -26,12 +26,12 @@ def ours(name: str, engine: Engine, temperature: float, drifts: bool = False) ->
     def run(batch: Batch, tokens: int, seed: int) -> Run:
         results = generate(batch, tokens, seed)
         origins = [token.origin for result in results for token in result.tokens]
-        judged = [result.stats.acceptance is not None for result in results]
+        rejects = name != "smc"
         return Run(
             len(origins),
             max(result.stats.seconds for result in results),  # all rows start together
-            origins.count("drafted") * any(judged),
-            (len(origins) - origins.count("bonus")) * any(judged),
+            origins.count("drafted") * rejects,
+            (len(origins) - origins.count("bonus")) * rejects,
             sum(result.stats.rounds for result in results),
         )
 

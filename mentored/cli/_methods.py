@@ -5,7 +5,8 @@ import os
 from typing import TYPE_CHECKING
 
 from mentored._spec.rules import parse_rule
-from mentored.cli._decoding import drift_promise, load_pair
+from mentored.cli._decoding import drift_promise, load_pair, model_names
+from mentored.cli._warm_up import warm_up
 
 if TYPE_CHECKING:
     from mentored.gpu_impl._methods.choice import Choice
@@ -70,9 +71,7 @@ def read_choice(args: argparse.Namespace) -> "Choice":
     """Saguaro's rank 1 under torchrun never returns from here: it drafts for rank 0, and exits."""
     if args.rule is not None:
         parse_rule(args.rule)  # a misspelt rule should not wait for torch to load
-    from mentored.gpu_impl._models.native.library import build_ahead
-
-    build_ahead()
+    warm_up(model_names(args))
     from mentored.gpu_impl._methods.choice import Choice
 
     options = {name: getattr(args, name) for name in _OPTIONS}

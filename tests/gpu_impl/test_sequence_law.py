@@ -19,14 +19,21 @@ LOSSY = [
 ]
 
 
+def sensitive(seed):
+    """Sharp attention, so that one stale cache entry changes the law, which stays broad."""
+    model = tiny(seed=seed, spread=0.5)
+    model.lm_head.weight.data *= 0.3
+    return model
+
+
 @pytest.fixture(scope="module")
 def target():
-    return tiny(seed=1)
+    return sensitive(seed=1)
 
 
 @pytest.fixture(scope="module")
 def draft():
-    return tiny(seed=2)
+    return sensitive(seed=2)
 
 
 @pytest.fixture
