@@ -75,7 +75,8 @@ class Costs:
         best, tokens, drafts = Plan(_MARGIN * rows / self.round(rows, 0, 0), 0), float(rows), 0
         for length in range(1, max(limits) + 1):
             going = [a for a, limit in zip(acceptances, limits, strict=True) if limit >= length]
-            tokens, drafts = tokens + sum(a**length for a in going), drafts + len(going)
+            tokens += sum(a**length for a in going)
+            drafts += len(going) if self._target.skips_padding else rows
             best = max(best, Plan(tokens / self.round(rows, drafts, length * by_model), length))
         return best
 

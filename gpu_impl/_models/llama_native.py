@@ -51,7 +51,13 @@ class NativeLlama(Runner[SlotRow]):
         self._caches = [self._new_cache(0) for _ in shape.windows]
         cost = packer.cost(_CALL_SECONDS + _LAYER_SECONDS * len(self._layers))
         self.traits = Traits(
-            shape.vocabulary, weights.context, shape.hidden, packer.device, cost, packer.describe()
+            shape.vocabulary,
+            weights.context,
+            shape.hidden,
+            packer.device,
+            cost,
+            packer.describe(),
+            skips_padding=True,
         )
 
     def admit(self, expected_length: int = 0) -> SlotRow:

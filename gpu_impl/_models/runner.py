@@ -58,6 +58,7 @@ class Traits:
     device: torch.device
     cost: Cost
     kernels: str  # for people to read
+    skips_padding: bool = False  # else every row of a pass costs as much as its longest
 
 
 class Runner(ABC, Generic[RowT]):

@@ -62,7 +62,9 @@ def race(
         for turn, batch in enumerate(batches):
             shift = turn % len(contenders)
             for contender in (*contenders[shift:], *contenders[:shift]):
-                length = max(tokens // 3, min(tokens, 16)) if contender.steady else tokens
+                # In a batch, speed also depends on how many rows have ended.
+                steady = contender.steady and len(batch) == 1
+                length = max(tokens // 3, min(tokens, 16)) if steady else tokens
                 runs[contender.name].append(contender.run(batch, length, seed + turn))
                 bar.update()
     return runs

@@ -19,21 +19,21 @@ LOSSY = [
 ]
 
 
-def sensitive(seed):
+def sensitive(sign):
     """Sharp attention, so that one stale cache entry changes the law, which stays broad."""
-    model = tiny(seed=seed, spread=0.5)
-    model.lm_head.weight.data *= 0.3
+    model = tiny(seed=1, spread=0.5)
+    model.lm_head.weight.data *= 0.3 * sign
     return model
 
 
 @pytest.fixture(scope="module")
 def target():
-    return sensitive(seed=1)
+    return sensitive(+1)
 
 
 @pytest.fixture(scope="module")
 def draft():
-    return sensitive(seed=2)
+    return sensitive(-1)  # it prefers what the target does not, so rejections are common
 
 
 @pytest.fixture
