@@ -39,8 +39,9 @@ int has_bfloat16_dot(void) { return TILES_OF[BFLOAT16_DOT] != 0; }
 int linear(const Matrix *m, const float *x, int64_t width, int64_t rows, float *y, int threads) {
     float *staged = aligned_alloc(64, sizeof(float) * rows * m->inputs);
     if (!staged) return 1;
+    Share shares[threads];
 #pragma omp parallel num_threads(threads)
-    matmul(m, x, width, width, rows, y, 0, staged);
+    matmul(m, x, width, width, rows, y, 0, staged, shares);
     free(staged);
     return 0;
 }
@@ -177,6 +178,7 @@ int llama(const Llama *model, const Row *rows, int64_t row_count, const float *x
         for (int64_t position = row->length - row->count; position < row->length; position++)
             *place++ = (Place){row, position};
 
+    Share shares[threads];
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for
@@ -192,24 +194,26 @@ int llama(const Llama *model, const Row *rows, int64_t row_count, const float *x
         const Layer *last = model->layers + model->layer_count - 1;
         for (const Layer *layer = model->layers; layer <= last; layer++) {
             norm_rows(model, normed, stream, stride, layer->attention_norm, tokens);
-            matmul(layer->qkv, normed, model->hidden, model->hidden, tokens, qkv, 0, staged);
+            matmul(layer->qkv, normed, model->hidden, model->hidden, tokens, qkv, 0, staged, shares);
             store(model, layer, places, tokens, qkv, rotations, queries);
             if (layer == last && !wanted) break;
             attend_all(model, layer, places, tokens, queries,
                        memory + omp_get_thread_num() * score_room);
-            matmul(layer->out, queries, attended, attended, tokens, stream, 1, staged);
+            matmul(layer->out, queries, attended, attended, tokens, stream, 1, staged, shares);
             norm_rows(model, normed, stream, stride, layer->mlp_norm, tokens);
-            matmul(layer->gate_up, normed, model->hidden, model->hidden, tokens, gate_up, 0, staged);
+            matmul(layer->gate_up, normed, model->hidden, model->hidden, tokens, gate_up, 0, staged,
+                   shares);
             activate(gate_up, layer->gate_up->outputs, round_up(model->intermediate, 16), tokens);
             matmul(layer->down, gate_up, layer->gate_up->outputs, model->intermediate, tokens,
-                   stream, 1, staged);
+                   stream, 1, staged, shares);
         }
 #pragma omp for
         for (int64_t i = 0; i < wanted; i++)
             rms_norm(hidden + i * model->hidden, stream + picks[i] * stride, model->norm,
                      model->hidden, model->epsilon);
         if (wanted)
-            matmul(model->head, hidden, model->hidden, model->hidden, wanted, logits, 0, staged);
+            matmul(model->head, hidden, model->hidden, model->hidden, wanted, logits, 0, staged,
+                   shares);
     }
     free(memory);
     return 0;

@@ -69,7 +69,7 @@ INLINE void tile(const Matrix *m, const float *x, float *y, int64_t first, int64
                             continue;
                         }
 #endif
-                        sums[r][p] = fma_ps(weights[p], input, sums[r][p]);
+                        sums[r][p] = add_product(sums[r][p], weights[p], input);
                     }
                 }
                 // Without this the compiler loads every part first, and runs out of registers.
@@ -151,19 +151,30 @@ static void stage(const Matrix *m, const float *x, int64_t stride, int64_t width
     }
 }
 
+// How many steps of one thread's share have been taken, in a cache line of its own.
+typedef struct {
+    _Alignas(64) int64_t taken;
+} Share;
+
 // y[rows][m->outputs] = (add ? y : 0) + x·Wᵀ + bias. Every thread of a parallel region calls it.
 static void matmul(const Matrix *m, const float *x, int64_t stride, int64_t width, int64_t rows,
-                   float *y, int add, float *staged) {
-    stage(m, x, stride, width, rows, staged);
-    const int64_t height = tile_rows(rows), groups = m->outputs / (LANES * STREAMS);
+                   float *y, int add, float *staged, Share *shares) {
     const int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    const int64_t start = groups * thread / threads;
-    const int64_t length = groups * (thread + 1) / threads - start;
-    // A thread's panels form STREAMS unbroken runs, so prefetching never starts cold.
-    for (int64_t step = 0; step < length; step++)
-        for (int64_t top = 0; top < rows; top += height)
-            TILES_OF[m->format](m, staged + top * m->inputs, y + top * m->outputs,
-                                start * STREAMS + step, length, add,
-                                rows - top < height ? rows - top : height);
+    shares[thread].taken = 0;
+    stage(m, x, stride, width, rows, staged);  // which ends in a barrier
+    const int64_t height = tile_rows(rows), groups = m->outputs / (LANES * STREAMS);
+    // Cores can differ in speed, so a thread that has done its share helps with the others.
+    for (int64_t turn = 0; turn < threads; turn++) {
+        const int64_t owner = (thread + turn) % threads, start = groups * owner / threads;
+        const int64_t length = groups * (owner + 1) / threads - start;
+        int64_t *taken = &shares[owner].taken, step;
+        // A share's panels form STREAMS unbroken runs, so prefetching never starts cold.
+        while (__atomic_load_n(taken, __ATOMIC_RELAXED) < length &&
+               (step = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < length)
+            for (int64_t top = 0; top < rows; top += height)
+                TILES_OF[m->format](m, staged + top * m->inputs, y + top * m->outputs,
+                                    start * STREAMS + step, length, add,
+                                    rows - top < height ? rows - top : height);
+    }
 #pragma omp barrier
 }

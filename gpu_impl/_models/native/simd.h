@@ -29,6 +29,7 @@ INLINE floats load_bytes(const char *p) {
     return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)p)));
 }
 INLINE float sum_lanes(floats v) { return _mm512_reduce_add_ps(v); }
+INLINE floats add_product(floats sum, floats a, floats b) { return fma_ps(a, b, sum); }
 #else
 INLINE floats load_halves(const char *p) { return _mm256_cvtph_ps(_mm_loadu_si128((void *)p)); }
 INLINE floats load_bytes(const char *p) {
@@ -38,6 +39,11 @@ INLINE float sum_lanes(floats v) {
     __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
     half += _mm_movehl_ps(half, half);
     return half[0] + half[1];
+}
+// Left to choose the instruction, gcc moves sums among the 16 registers until some spill.
+INLINE floats add_product(floats sum, floats a, floats b) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
 }
 #endif
 
