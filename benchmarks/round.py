@@ -49,7 +49,8 @@ def pass_on(runner: Runner[Any], row: Any, tokens: int) -> Callable[[], object]:
 
 
 def primed(runner: Runner[Any], length: int) -> Any:
-    runner.read(row := runner.admit(length + 16), list(range(100, 100 + length)))
+    # Each length has its own text, or part of it would be taken from the one read before.
+    runner.read(row := runner.admit(length + 16), range(length, 2 * length))
     return row
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import numpy as np
 import torch
@@ -48,6 +48,7 @@ class NativeLlama(Runner[SlotRow]):
             rotary_scale=weights.rotary_scale,
         )
         self._pool = SlotPool()
+        self._last_prompt: tuple[Sequence[int], SlotRow] = (), self._pool.admit(0)
         self._caches = [self._new_cache(0) for _ in shape.windows]
         cost = packer.cost(_CALL_SECONDS + _LAYER_SECONDS * len(self._layers))
         self.traits = Traits(
@@ -62,6 +63,21 @@ class NativeLlama(Runner[SlotRow]):
 
     def admit(self, expected_length: int = 0) -> SlotRow:
         return self._pool.admit(expected_length)
+
+    def read(self, row: SlotRow, ids: Sequence[int]) -> None:
+        """A new row takes over what it shares with the prompt before it, such as a system message.
+
+        No result depends on that: these kernels give a token the same bits in any pass.
+        """
+        if row.length:
+            return super().read(row, ids)
+        known, cached = self._last_prompt
+        pairs = zip(known[: cached.length], ids, strict=False)
+        cached.rewind(sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        row.slots = cached.slots
+        super().read(row, ids[row.length :])
+        self._last_prompt = tuple(ids), row.fork()
+        return None
 
     def extend(
         self,
