@@ -1,0 +1,1 @@
+"""Task accuracy against speed: `python -m benchmarks.evidence --help`."""
