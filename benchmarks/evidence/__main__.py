@@ -1,6 +1,6 @@
 """Task accuracy against speed, for every way to decode. Run it again to resume.
 
-    python -m benchmarks.evidence products --output DIR
+    python -m benchmarks.evidence sums --output DIR
     python -m benchmarks.evidence gsm8k --output DIR --test test.jsonl --train train.jsonl
 
 The tables go to stdout, in Markdown. docs/evidence.md has the method.
@@ -24,11 +24,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("task", choices=["products", "gsm8k"])
+    parser.add_argument("task", choices=["sums", "gsm8k"])
     parser.add_argument("--output", required=True, metavar="DIR")
     parser.add_argument("--test", metavar="FILE", help="GSM8K's test items")
     parser.add_argument("--train", metavar="FILE", help="GSM8K's training items")
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, help="beside lossless")
+    parser.add_argument("--head", metavar="DIR", help="use this head, and train none")
     parser.add_argument("--target", default=DEFAULT_TARGET)
     parser.add_argument("--draft", default=DEFAULT_DRAFT)
     parser.add_argument("--dtype", default="auto")
@@ -47,7 +48,7 @@ def main() -> None:
     if args.task == "gsm8k" and not (args.test and args.train):
         parser.error("gsm8k needs both --test and --train")
     try:
-        task = tasks.gsm8k(args.test, args.train) if args.task == "gsm8k" else tasks.products()
+        task = tasks.gsm8k(args.test, args.train) if args.task == "gsm8k" else tasks.sums()
         study = Study(args, task)
         tables.print_equal_kl(task.name, study.tuned)
         answers = study.answers([name for name in NAMES if name in (tables.BASELINE, *args.only)])

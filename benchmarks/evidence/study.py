@@ -34,7 +34,7 @@ class Study:
     def __init__(self, args: argparse.Namespace, task: Task) -> None:
         self._args, self._task = args, task
         self._folder = make_folder(Path(args.output, task.name))
-        self._head = f"diversed={self._folder / 'head'}"
+        self._head = f"diversed={args.head or self._folder / 'head'}"
         self._most = args.max_new_tokens or task.max_new_tokens
 
     @cached_property
@@ -47,8 +47,10 @@ class Study:
         count = min(args.tune_prompts, len(items) // 2)
         for path, part in zip(paths, (items[:count], items[count:]), strict=True):
             write_text(path, "".join(json.dumps(item._asdict()) + "\n" for item in part))
-        training = ["--output", self._folder / "head", "--resume", "--reward", "number"]
-        self._command("train", *flags, paths[1], *training, "--steps", args.steps, "--held-out", 0)
+        if not args.head:
+            training = ["--output", self._folder / "head", "--resume", "--reward", "number"]
+            training += ["--steps", args.steps, "--held-out", 0]
+            self._command("train", *flags, paths[1], *training)
         return self._command("tune", *flags, paths[0], "--rule", self._head)
 
     @cached_property

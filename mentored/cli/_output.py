@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -29,10 +30,17 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int 
         [printable(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in line]
         for line in (header, *rows)
     ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     for line in lines:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)]
         cells = (
-            cell.ljust(width) if column < left else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(line, widths, strict=True))
+            cell + gap if column < left else gap + cell
+            for column, (cell, gap) in enumerate(zip(line, gaps, strict=True))
         )
         print("  ".join(cells).rstrip())
+
+
+def _width(text: str) -> int:
+    """The terminal columns that `text` takes."""
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in spacing)

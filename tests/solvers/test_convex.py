@@ -3,10 +3,12 @@
 import cvxpy
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
+from mentored import MentoredError
 from mentored.reference import Curve, duals
 from mentored.solvers import convex
-from tests.reference.cases import NAMES, P, Q, refused
+from tests.reference.cases import NAMES, P, Q, forall, junk, refused
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -67,3 +69,14 @@ def test_a_solve_that_is_cut_short_is_not_an_answer(monkeypatch):
 def test_bad_input_names_its_cause(program, arguments, message):
     with refused(message):
         program(*arguments)
+
+
+@forall(st.sampled_from([convex.md1, convex.md2, convex.dual]), st.integers(0, 3), junk)
+def test_junk_in_any_argument_gives_a_distribution_or_an_error(program, place, value):
+    arguments = [P, Q, "kl", 0.6]
+    arguments[place] = value
+    try:
+        found = program(*arguments)
+    except MentoredError:
+        return
+    assert found.distribution.sum() == pytest.approx(1, abs=1e-6)
