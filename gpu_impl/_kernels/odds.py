@@ -37,6 +37,6 @@ def clamp_to_odds(draft: Tensor, target: Tensor, odds: float, static: bool) -> T
         last_floor, last_surplus = floor, surplus
         floor = torch.where(solved, floor, guess)
     # Clamping the draft itself keeps its value, bit for bit, wherever it is inside the band.
-    lowest = floor * target
-    pi = torch.clamp(draft, lowest, lowest * odds, out=None if static else pi)
+    edge = torch.mul(floor, target, out=None if static else ratio)
+    pi = torch.maximum(draft, edge, out=None if static else pi).clamp_(max=edge.mul_(odds))
     return pi.div_(total(pi))
