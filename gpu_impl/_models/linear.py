@@ -1,5 +1,6 @@
 """The one place that chooses a kernel, and a precision, for a model's linear layers."""
 
+import ctypes
 import os
 import warnings
 from functools import partial
@@ -43,8 +44,7 @@ class Packer:
     def __init__(self, device: torch.device, stored: torch.dtype, dtype: torch.dtype | None):
         self.device, self._dtype = device, dtype
         self.kernel = choose_kernel(device)
-        flags = library.instruction_flags()
-        self.native = library.load(flags) if self.kernel == "native" and flags else None
+        self.native = native_kernels(device)
         if dtype == torch.int8 and self.native is None:
             raise MentoredError(
                 "dtype int8 needs the compiled CPU kernels: Linux on x86 with AVX2, and gcc"
@@ -138,6 +138,12 @@ def choose_kernel(device: torch.device) -> str:
     if first == "native" and flags is not None and library.load(flags) is not None:
         return "native"
     return "fbgemm" if _fbgemm_works() else "torch"
+
+
+def native_kernels(device: torch.device) -> ctypes.CDLL | None:
+    """Our C kernels, where they are the choice."""
+    flags = library.instruction_flags()
+    return library.load(flags) if flags and choose_kernel(device) == "native" else None
 
 
 def _quantised(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,8 @@ from mentored.gpu_impl import mentor, verify
 from mentored.gpu_impl._kernels import verification
 from mentored.gpu_impl._kernels.rules import FloatRule, mentored_law
 from mentored.gpu_impl._kernels.verification import Block
+from mentored.gpu_impl._models.linear import native_kernels
+from mentored.gpu_impl._models.native import library
 from mentored.reference.verification import round_law
 from tests.gpu_impl.toys import FALSE_ALARM, fit
 
@@ -80,6 +82,29 @@ def test_a_batch_is_its_rows(rule, device):
     together = mentor(draft.to(device), target.to(device), rule).cpu().flatten(0, 1)
     for pi, p, q in zip(together, draft.flatten(0, 1), target.flatten(0, 1), strict=True):
         torch.testing.assert_close(pi, mentor(p, q, rule), atol=3e-6, rtol=0)
+
+
+@pytest.mark.parametrize("odds", ["1", "1.001", "2", "1e6", "1e30"])
+@pytest.mark.parametrize("build", ["best", "avx2", "torch"])
+def test_every_build_of_the_odds_rule_is_the_oracles(build, odds, monkeypatch):
+    """Sizes on each side of a vector's width, in rows that are not contiguous."""
+    if build == "torch":
+        monkeypatch.setenv("MENTORED_KERNELS", "torch")
+    elif native_kernels(torch.device("cpu")) is None:
+        pytest.skip("needs the compiled kernels")
+    elif build == "avx2":
+        monkeypatch.setattr(library, "instruction_flags", lambda: ("-mavx2", "-mfma", "-mf16c"))
+    rule, generator = f"odds={odds}", torch.manual_seed(0)
+    for size in (1, 7, 8, 16, 17, 75):
+        weights = torch.randn(2, size, 6, generator=generator).mul(4).exp()
+        scales = torch.tensor([0, 1e-30, 1, 1, 1])
+        weights[:, 1:] *= scales[torch.randint(5, (2, size - 1, 6), generator=generator)]
+        draft, target = (weights / weights.sum(1, keepdim=True)).mT
+        laws = mentored_law(draft, target, FloatRule.of(parse_rule(rule)), None, False)
+        assert (laws[target == 0] == 0).all()
+        for pi, p, q in zip(laws, draft, target, strict=True):
+            expected = floats(reference.mentor(exact(p), exact(q), rule))
+            torch.testing.assert_close(pi, expected, atol=1e-5, rtol=0)
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,11 @@
-// The library's entry points: a linear layer, and the Llama family's whole forward pass.
+// The library's entry points: a linear layer, the Llama family's forward pass, and the odds rule.
 // The structures are mirrored in library.py. Functions that return a status give 0 for success
 // and 1 when memory runs out.
 #include <stdlib.h>
 
 #include "attention.h"
 #include "matmul.h"
+#include "odds.h"
 
 typedef struct {
     const Matrix *qkv, *out, *gate_up, *down;
@@ -35,6 +36,13 @@ typedef struct {
 int lanes(void) { return LANES; }
 
 int has_bfloat16_dot(void) { return TILES_OF[BFLOAT16_DOT] != 0; }
+
+void clamp_to_odds(const float *draft, const float *target, int64_t rows, int64_t size, double odds,
+                   float *pi, int threads) {
+#pragma omp parallel for num_threads(threads) if (rows > 1)
+    for (int64_t row = 0; row < rows; row++)
+        solve_odds(draft + row * size, target + row * size, size, odds, pi + row * size);
+}
 
 int linear(const Matrix *m, const float *x, int64_t width, int64_t rows, float *y, int threads) {
     float *staged = aligned_alloc(64, sizeof(float) * rows * m->inputs);
