@@ -129,21 +129,24 @@ def nominal_cost(device: torch.device, kind: str, size: int, weights: int, overh
 
 def choose_kernel(device: torch.device) -> str:
     """The fastest that works here, from the one named by MENTORED_KERNELS down."""
-    first = os.environ.get("MENTORED_KERNELS") or KERNELS[0]
-    if first not in KERNELS:
-        raise unknown("MENTORED_KERNELS", first, KERNELS)
-    if device.type != "cpu" or first == "torch":
-        return "torch"
-    flags = library.instruction_flags()
-    if first == "native" and flags is not None and library.load(flags) is not None:
+    if native_kernels(device) is not None:
         return "native"
-    return "fbgemm" if _fbgemm_works() else "torch"
+    return "fbgemm" if _first_to_try(device) != "torch" and _fbgemm_works() else "torch"
 
 
 def native_kernels(device: torch.device) -> ctypes.CDLL | None:
     """Our C kernels, where they are the choice."""
+    if _first_to_try(device) != "native":
+        return None
     flags = library.instruction_flags()
-    return library.load(flags) if flags and choose_kernel(device) == "native" else None
+    return None if flags is None else library.load(flags)
+
+
+def _first_to_try(device: torch.device) -> str:
+    first = os.environ.get("MENTORED_KERNELS") or KERNELS[0]
+    if first not in KERNELS:
+        raise unknown("MENTORED_KERNELS", first, KERNELS)
+    return first if device.type == "cpu" else "torch"
 
 
 def _quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
