@@ -1,9 +1,11 @@
 """Every way in which a decoder can run."""
 
 import pytest
+import torch
 
 from mentored.gpu_impl._graphs import Execution
 from mentored.gpu_impl._models import llama_weights
+from mentored.gpu_impl._models.linear import choose_kernel
 
 PATHS = [
     "native",
@@ -13,6 +15,10 @@ PATHS = [
     "general",
     pytest.param("cuda", marks=pytest.mark.cuda),
 ]
+AVX2 = ("-mavx2", "-mfma", "-mf16c")
+needs_native = pytest.mark.skipif(
+    choose_kernel(torch.device("cpu")) != "native", reason="needs x86 Linux and a C compiler"
+)
 
 
 def take(path, monkeypatch):

@@ -18,9 +18,9 @@ from mentored.gpu_impl import mentor, verify
 from mentored.gpu_impl._kernels import verification
 from mentored.gpu_impl._kernels.rules import FloatRule, mentored_law
 from mentored.gpu_impl._kernels.verification import Block
-from mentored.gpu_impl._models.linear import native_kernels
 from mentored.gpu_impl._models.native import library
 from mentored.reference.verification import round_law
+from tests.gpu_impl.paths import AVX2, needs_native, take
 from tests.gpu_impl.toys import FALSE_ALARM, fit
 
 BUDGETS = [
@@ -85,15 +85,14 @@ def test_a_batch_is_its_rows(rule, device):
 
 
 @pytest.mark.parametrize("odds", ["1", "1.001", "2", "1e6", "1e30"])
-@pytest.mark.parametrize("build", ["best", "avx2", "torch"])
+@pytest.mark.parametrize(
+    "build", [*(pytest.param(name, marks=needs_native) for name in ("native", "avx2")), "torch"]
+)
 def test_every_build_of_the_odds_rule_is_the_oracles(build, odds, monkeypatch):
     """Sizes on each side of a vector's width, in rows that are not contiguous."""
-    if build == "torch":
-        monkeypatch.setenv("MENTORED_KERNELS", "torch")
-    elif native_kernels(torch.device("cpu")) is None:
-        pytest.skip("needs the compiled kernels")
-    elif build == "avx2":
-        monkeypatch.setattr(library, "instruction_flags", lambda: ("-mavx2", "-mfma", "-mf16c"))
+    take(build, monkeypatch)
+    if build == "avx2":
+        monkeypatch.setattr(library, "instruction_flags", lambda: AVX2)
     rule, generator = f"odds={odds}", torch.manual_seed(0)
     for size in (1, 7, 8, 16, 17, 75):
         weights = torch.randn(2, size, 6, generator=generator).mul(4).exp()

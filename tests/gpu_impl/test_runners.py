@@ -14,7 +14,7 @@ from mentored.gpu_impl._models.linear import Packer
 from mentored.gpu_impl._models.native import library
 from mentored.gpu_impl._models.native.matrix import Arena, NativeLinear
 from mentored.gpu_impl._models.pair import Pair
-from tests.gpu_impl.paths import PATHS, take
+from tests.gpu_impl.paths import AVX2, PATHS, needs_native, take
 from tests.gpu_impl.toys import saved, tiny
 
 CPU = torch.device("cpu")
@@ -39,10 +39,6 @@ GENERAL = [
     ("llama", {"hidden_act": "gelu"}),
     ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
 ]
-AVX2 = ("-mavx2", "-mfma", "-mf16c")
-needs_native = pytest.mark.skipif(
-    linear.choose_kernel(CPU) != "native", reason="needs x86 Linux and a C compiler"
-)
 
 
 def runner_of(model, device="cpu", dtype=None):
