@@ -1,4 +1,4 @@
-"""The figures in docs/saguaro.md and docs/smc.md, on the default pair.
+"""The figures in docs/guides/saguaro.md and docs/guides/smc.md, on the default pair.
 
 python benchmarks/methods.py hits      Saguaro's hit rate against its fan-out
 python benchmarks/methods.py saguaro   its tokens a second, and its speed model beside the clock
@@ -17,14 +17,14 @@ from typing import NamedTuple
 
 import torch
 
-from mentored.cli._decoding import DEFAULT_DRAFT, DEFAULT_TARGET
-from mentored.cli._output import note, print_table
-from mentored.gpu_impl._engine import Engine
-from mentored.gpu_impl._methods.choice import Choice
-from mentored.gpu_impl._models.pair import Pair
-from mentored.gpu_impl._saguaro.planning import geometric_fan_out, running_acceptance
-from mentored.gpu_impl._saguaro.protocol import Terms
-from mentored.gpu_impl._saguaro.speculator import Speculator
+from mentored.cli.decoding import DEFAULT_DRAFT, DEFAULT_TARGET
+from mentored.cli.output import note, print_table
+from mentored.gpu_impl.engine.engine import Engine
+from mentored.gpu_impl.engine.registry import MethodConfig
+from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.methods.saguaro.planning import geometric_fan_out, running_acceptance
+from mentored.gpu_impl.methods.saguaro.protocol import Terms
+from mentored.gpu_impl.methods.saguaro.speculator import Speculator
 from mentored.reference import saguaro, smc
 
 PROMPTS = [
@@ -72,7 +72,7 @@ def hits(pair):
 
 def _recorded(pair, rule, temperature):
     """Each prompt's rounds."""
-    method, seen = Choice.parse("saguaro", rule, fan_out=0, fallback="draft").build(pair), {}
+    method, seen = MethodConfig.parse("saguaro", rule, fan_out=0, fallback="draft").build(pair), {}
     propose = method.drafter.propose
 
     def recording(sequences):
@@ -159,7 +159,7 @@ def saguaro_speed(pair):
 
 
 def _timed(pair, method, prompts, tokens, between=lambda: None, **options):
-    with closing(Engine(pair, Choice.parse(method, **options).build(pair))) as engine:
+    with closing(Engine(pair, MethodConfig.parse(method, **options).build(pair))) as engine:
         generate(engine, [[1]], 2)
         results = []
         for seed, prompt in enumerate(prompts):
@@ -207,7 +207,7 @@ def _times(target, draft, budget, target_threads, draft_threads):
 @torch.inference_mode()
 def _drafting(draft, budget):
     """The median seconds to fill the cache, and to draft after a miss."""
-    terms = Terms(draft.traits.vocabulary, draft.traits.context, DRAFTS, budget, 1, False)
+    terms = Terms(draft.info.vocabulary, draft.info.context, DRAFTS, budget, 1, False)
     speculator, filling, backup = Speculator(draft, terms, static=False), [], []
     speculator.start(0, list(range(CONTEXT)), 2 * CONTEXT, 0, {})
     for token in range(400, 100, -20):  # in an order that the draft cannot guess
@@ -220,7 +220,7 @@ def _drafting(draft, budget):
 def _pass(runner, rows, width, context=CONTEXT, repeats=5):
     """The median seconds of a pass over `width` new tokens in each of `rows` branches."""
     root, tokens = runner.admit(), runner.padded([[1] * width] * rows)
-    runner.read(root, range(context))
+    runner.prefill(root, range(context))
     return statistics.median(
         _seconds(runner.extend, [root.fork() for _ in range(rows)], tokens, [width] * rows)
         for _ in range(repeats)

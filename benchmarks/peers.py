@@ -10,14 +10,14 @@ import argparse
 import json
 from urllib.request import ProxyHandler, Request, build_opener
 
-from mentored._measure import bench
-from mentored._measure.bench import Batch, Contender, Run
-from mentored._measure.bench_contenders import ours, transformers_contenders
-from mentored.cli._decoding import DEFAULT_DRAFT, DEFAULT_TARGET
-from mentored.gpu_impl._engine import Engine
-from mentored.gpu_impl._methods.choice import Choice
-from mentored.gpu_impl._models.loading import parse_dtype
-from mentored.gpu_impl._models.pair import Pair
+from mentored.cli.decoding import DEFAULT_DRAFT, DEFAULT_TARGET
+from mentored.gpu_impl.engine.engine import Engine
+from mentored.gpu_impl.engine.registry import MethodConfig
+from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.loading.placement import parse_dtype
+from mentored.measure import bench
+from mentored.measure.bench import Batch, Contender, Run
+from mentored.measure.bench_contenders import ours, transformers_contenders
 
 
 def llama_cpp(server: str) -> Contender:
@@ -53,8 +53,8 @@ def main() -> None:
     contenders = [llama_cpp(server) for server in args.llama]
     for dtype in (*args.dtype, None):
         pair = Pair(args.target, args.draft, dtype=dtype)
-        choices = {"plain": Choice.parse("plain")} if dtype is None else {}
-        choices |= {rule: Choice.parse(rule=rule) for rule in args.rules}
+        choices = {"plain": MethodConfig.parse("plain")} if dtype is None else {}
+        choices |= {rule: MethodConfig.parse(rule=rule) for rule in args.rules}
         for name, choice in choices.items():
             engine = Engine(pair, choice.build(pair))
             contenders.append(ours(f"{name} ({dtype})" if dtype else name, engine, 1))

@@ -14,14 +14,14 @@ import psutil
 import torch
 from transformers.generation.utils import _speculative_sampling
 
-from mentored._measure.bench import PROMPTS
-from mentored.cli._decoding import DEFAULT_DRAFT, DEFAULT_TARGET
+from mentored.cli.decoding import DEFAULT_DRAFT, DEFAULT_TARGET
 from mentored.gpu_impl import verify
-from mentored.gpu_impl._engine import Engine
-from mentored.gpu_impl._kernels.divergences import kl
-from mentored.gpu_impl._methods.choice import Choice
-from mentored.gpu_impl._models.pair import Pair
-from mentored.gpu_impl._models.runner import Runner
+from mentored.gpu_impl.engine.engine import Engine
+from mentored.gpu_impl.engine.registry import MethodConfig
+from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.models.runner import Runner
+from mentored.gpu_impl.verification.rules.divergences import kl
+from mentored.measure.bench import PROMPTS
 
 LARGE_VOCABULARY = 128_256
 DRAFTS = 5
@@ -40,7 +40,7 @@ def interleaved(jobs: Mapping[str, Callable[[], object]], repeats: int) -> dict[
 
 
 def logits_of(runner: Runner[Any], ids: list[int], last: int) -> torch.Tensor:
-    runner.read(row := runner.admit(), ids[:-last])
+    runner.prefill(row := runner.admit(), ids[:-last])
     return runner.extend([row], runner.padded([ids[-last:]]), [last]).logits[0]
 
 
@@ -50,12 +50,12 @@ def pass_on(runner: Runner[Any], row: Any, tokens: int) -> Callable[[], object]:
 
 def primed(runner: Runner[Any], length: int) -> Any:
     # Each length has its own text, or part of it would be taken from the one read before.
-    runner.read(row := runner.admit(length + 16), range(length, 2 * length))
+    runner.prefill(row := runner.admit(length + 16), range(length, 2 * length))
     return row
 
 
 def sampled(pair: Pair, prompt: str, tokens: int) -> list[int]:
-    engine = Engine(pair, Choice.parse(rule="lossless").build(pair))
+    engine = Engine(pair, MethodConfig.parse(rule="lossless").build(pair))
     settings = {"max_new_tokens": tokens, "min_new_tokens": tokens, "temperature": 1, "seed": 0}
     engine.complete([generation := engine.prepare(prompt, engine.settings(settings))])
     return generation.sequence.ids
@@ -87,8 +87,8 @@ def time_passes(pair: Pair) -> None:
     target, draft = pair.target_runner(), pair.draft_runner(quantised=True)
     memory, row = torch.ones(GIGABYTE // 4), primed(target, 100)
     jobs = {f"target, {n} tokens": pass_on(target, row, n) for n in (1, 4, 5, 6, 8, 12)}
-    drafter = Choice.parse().build(pair)._drafter._model
-    engine = Engine(pair, Choice.parse("plain").build(pair))
+    drafter = MethodConfig.parse().build(pair)._drafter._model
+    engine = Engine(pair, MethodConfig.parse("plain").build(pair))
     sequence = engine.prepare(list(range(100, 200)), engine.settings({"temperature": 1})).sequence
     drafter.start(sequence)
     jobs["draft, 1 token"] = pass_on(draft, primed(draft, 100), 1)

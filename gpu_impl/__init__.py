@@ -1,5 +1,5 @@
 """Torch kernels and the decoder, for any device."""
 
-from mentored.gpu_impl._kernels.public import mentor, verify
+from mentored.gpu_impl.verification.public import mentor, verify
 
 __all__ = ["mentor", "verify"]

@@ -3,20 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mentored._spec.errors import MentoredError
+from mentored.spec.errors import MentoredError
 
 __version__ = "0.1.0"
 __all__ = ["Decoder", "MentoredError", "custom_generate", "solve"]
 
 if TYPE_CHECKING:
     from mentored._solve import solve
-    from mentored.gpu_impl._decoder import Decoder
-    from mentored.gpu_impl._transformers_hook import custom_generate
+    from mentored.gpu_impl.decoder import Decoder
+    from mentored.gpu_impl.integrations.transformers import custom_generate
 else:
     # Every import of a subpackage runs this file, so torch must not load here.
     _HOMES = {
-        "Decoder": "mentored.gpu_impl._decoder",
-        "custom_generate": "mentored.gpu_impl._transformers_hook",
+        "Decoder": "mentored.gpu_impl.decoder",
+        "custom_generate": "mentored.gpu_impl.integrations.transformers",
         "solve": "mentored._solve",
     }
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from mentored._spec.probabilities import listed
-from mentored._spec.rules import DEFAULT_RULE
-from mentored.reference import _rules as exact
+from mentored.reference import rules as exact
+from mentored.spec.probabilities import listed
+from mentored.spec.rules import DEFAULT_RULE
 
 if TYPE_CHECKING:
     from mentored import reference, solvers
@@ -23,7 +23,7 @@ def solve(
     rule = exact.token_rule(rule)
     draft, target = _reusable(draft, "draft"), _reusable(target, "target")
     if _has_floats(draft, "draft") or _has_floats(target, "target"):
-        from mentored.solvers import _rules as floating  # loads numpy
+        from mentored.solvers import rules as floating  # loads numpy
 
         return floating.solve(draft, target, rule)
     return exact.solve(draft, target, rule)

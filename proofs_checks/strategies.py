@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-from mentored._spec.errors import MentoredError, shown
-from mentored._spec.numbers import whole_number
-from mentored._spec.rules import DIVERGENCES
+from mentored.spec.errors import MentoredError, shown
+from mentored.spec.numbers import whole_number
+from mentored.spec.rules import DIVERGENCES
 
 __all__ = [
     "MarkovModel",

@@ -10,11 +10,9 @@ from fractions import Fraction
 from itertools import permutations
 from typing import NamedTuple
 
-from mentored._spec.errors import MentoredError
-from mentored._spec.probabilities import listed
-from mentored.reference._curve import Curve
-from mentored.reference._inputs import distribution, exact, parameter, precision
-from mentored.reference._numbers import (
+from mentored.reference.curve import Curve
+from mentored.reference.inputs import distribution, exact, parameter, precision
+from mentored.reference.numbers import (
     DIGITS,
     ONE,
     ZERO,
@@ -26,7 +24,9 @@ from mentored.reference._numbers import (
     power,
     shortened,
 )
-from mentored.reference._sample import Rows, Sample, mean, rescaled_logits, table
+from mentored.reference.sample import Rows, Sample, mean, rescaled_logits, table
+from mentored.spec.errors import MentoredError
+from mentored.spec.probabilities import listed
 
 __all__ = [
     "Bound",

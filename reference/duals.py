@@ -7,11 +7,9 @@ from itertools import accumulate, pairwise
 from math import isqrt
 from typing import NamedTuple
 
-from mentored._spec.errors import MentoredError, shown
-from mentored._spec.probabilities import check_lengths
-from mentored.reference._generators import Generator, as_generator
-from mentored.reference._inputs import distribution, exact, numbers, pair, parameter
-from mentored.reference._numbers import (
+from mentored.reference.generators import Generator, as_generator
+from mentored.reference.inputs import distribution, exact, numbers, pair, parameter
+from mentored.reference.numbers import (
     DIGITS,
     ONE,
     ZERO,
@@ -24,8 +22,10 @@ from mentored.reference._numbers import (
     magnitude,
     weighted_sum,
 )
-from mentored.reference._roots import last_whole
-from mentored.reference._solution import Solution
+from mentored.reference.roots import last_whole
+from mentored.reference.solution import Solution
+from mentored.spec.errors import MentoredError, shown
+from mentored.spec.probabilities import check_lengths
 
 __all__ = [
     "Certificate",

@@ -10,12 +10,9 @@ from collections.abc import Iterable
 from fractions import Fraction
 from heapq import heapify, heapreplace
 
-from mentored._spec.errors import MentoredError, shown, unknown
-from mentored._spec.numbers import whole_number
-from mentored._spec.probabilities import listed
-from mentored.reference import _speculation
-from mentored.reference._inputs import distribution, numbers, parameter
-from mentored.reference._numbers import (
+from mentored.reference import speculation
+from mentored.reference.inputs import distribution, numbers, parameter
+from mentored.reference.numbers import (
     DIGITS,
     ONE,
     Real,
@@ -26,8 +23,11 @@ from mentored.reference._numbers import (
     power,
     weighted_sum,
 )
-from mentored.reference._positions import MAX_LENGTH, Model, Positions, Tokens, token_ids
-from mentored.reference._speculation import Cache, Outcome, Protocol, Source, likeliest
+from mentored.reference.positions import MAX_LENGTH, Model, Positions, Tokens, token_ids
+from mentored.reference.speculation import Cache, Outcome, Protocol, Source, likeliest
+from mentored.spec.errors import MentoredError, shown, unknown
+from mentored.spec.numbers import whole_number
+from mentored.spec.probabilities import listed
 
 __all__ = [
     "critical_batch_size",
@@ -58,7 +58,7 @@ def outcome_law(
         p = positions.draft(text + tokens[:place])
         if token >= len(p) or not p[token]:
             raise MentoredError(f"the draft never proposes drafts[{place}], the token {token}")
-    return _speculation.outcomes(positions, text, tokens)
+    return speculation.outcomes(positions, text, tokens)
 
 
 def kept_law(acceptance: object, draft_length: int) -> Vector:

@@ -7,12 +7,12 @@ target, and its weight is multiplied by the drafts' likelihood ratio. One partic
 from collections.abc import Iterable
 from fractions import Fraction
 
-from mentored._spec.errors import MentoredError, shown
-from mentored._spec.numbers import whole_number
-from mentored.reference import _particles
-from mentored.reference._inputs import numbers, parameter
-from mentored.reference._numbers import DIGITS, ONE, Vector
-from mentored.reference._positions import MAX_LENGTH, Model, Positions, Tokens, token_ids
+from mentored.reference import swarm
+from mentored.reference.inputs import numbers, parameter
+from mentored.reference.numbers import DIGITS, ONE, Vector
+from mentored.reference.positions import MAX_LENGTH, Model, Positions, Tokens, token_ids
+from mentored.spec.errors import MentoredError, shown
+from mentored.spec.numbers import whole_number
 
 __all__ = [
     "effective_sample_size",
@@ -43,19 +43,19 @@ def weight(draft: Model, target: Model, drafts: object, prefix: object = ()) -> 
 
 def effective_sample_size(weights: object) -> Fraction:
     """(Σw)²/Σw², between 1 and the number of particles."""
-    return _particles.effective_size(_weights(weights))
+    return swarm.effective_size(_weights(weights))
 
 
 def resample(weights: object, uniform: object) -> Tokens:
     """Systematic: slot k copies the first particle whose running share exceeds (uniform + k)/N."""
     if (point := parameter(uniform, "uniform", 0, 1)) == 1:
         raise MentoredError("uniform must be below 1")
-    return _particles.ancestors_at(_weights(weights), point)
+    return swarm.ancestors_at(_weights(weights), point)
 
 
 def resampling_law(weights: object) -> dict[Tokens, Fraction]:
     """The probability of each result of `resample`."""
-    return _particles.resamplings(_weights(weights))
+    return swarm.resamplings(_weights(weights))
 
 
 def sequence_law(
@@ -129,10 +129,10 @@ def _system(
     ess_threshold: object,
     power: object,
     collapse: bool,
-) -> _particles.System:
+) -> swarm.System:
     if not isinstance(collapse, bool):
         raise MentoredError(f"collapse must be True or False, not {shown(collapse)}")
-    return _particles.System(
+    return swarm.System(
         Positions(draft, target, "lossless", DIGITS),
         whole_number(particles, "particles", 1, _MOST_PARTICLES),
         whole_number(draft_length, "draft_length"),

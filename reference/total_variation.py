@@ -2,11 +2,11 @@
 
 from fractions import Fraction
 
-from mentored._spec.errors import MentoredError
-from mentored._spec.probabilities import check_lengths
-from mentored.reference._carving import carved, geometric_weights
-from mentored.reference._inputs import distribution, numbers, pair, parameter, precision
-from mentored.reference._numbers import DIGITS, ZERO, Vector, bits_for, normalised
+from mentored.reference.carving import carved, geometric_weights
+from mentored.reference.inputs import distribution, numbers, pair, parameter, precision
+from mentored.reference.numbers import DIGITS, ZERO, Vector, bits_for, normalised
+from mentored.spec.errors import MentoredError
+from mentored.spec.probabilities import check_lengths
 
 __all__ = ["carve", "geometric", "geometric_is_optimal", "is_optimal"]
 

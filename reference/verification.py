@@ -10,12 +10,9 @@ from collections.abc import Sequence
 from fractions import Fraction
 from itertools import accumulate
 
-from mentored._spec.errors import MentoredError
-from mentored._spec.numbers import whole_number
-from mentored._spec.probabilities import check_lengths, listed
-from mentored.reference._inputs import distribution, exact
-from mentored.reference._numbers import DIGITS, ONE, ZERO, Vector
-from mentored.reference._positions import (
+from mentored.reference.inputs import distribution, exact
+from mentored.reference.numbers import DIGITS, ONE, ZERO, Vector
+from mentored.reference.positions import (
     MAX_LENGTH,
     Model,
     Positions,
@@ -24,8 +21,11 @@ from mentored.reference._positions import (
     is_block,
     token_ids,
 )
-from mentored.reference._rules import mentor, token_rule
-from mentored.reference._solution import residual
+from mentored.reference.rules import mentor, token_rule
+from mentored.reference.solution import residual
+from mentored.spec.errors import MentoredError
+from mentored.spec.numbers import whole_number
+from mentored.spec.probabilities import check_lengths, listed
 
 __all__ = ["outcome", "outcome_law", "round_law"]
 

@@ -12,11 +12,11 @@ from typing import Any
 import cvxpy
 import numpy as np
 
-from mentored._spec.errors import MentoredError
-from mentored._spec.rules import Divergence, parse_divergence
-from mentored.solvers._divergences import as_generator, divergence
-from mentored.solvers._inputs import Array, pair, parameter
-from mentored.solvers._solution import residual
+from mentored.solvers.divergences import as_generator, divergence
+from mentored.solvers.inputs import Array, pair, parameter
+from mentored.solvers.solution import residual
+from mentored.spec.errors import MentoredError
+from mentored.spec.rules import Divergence, parse_divergence
 
 __all__ = ["NotSolved", "Optimum", "dual", "md1", "md2"]
 

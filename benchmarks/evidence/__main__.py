@@ -11,7 +11,7 @@ import argparse
 from benchmarks.evidence import tables, tasks
 from benchmarks.evidence.study import NAMES, Study
 from mentored import MentoredError
-from mentored.cli._decoding import DEFAULT_DRAFT, DEFAULT_TARGET
+from mentored.cli.decoding import DEFAULT_DRAFT, DEFAULT_TARGET
 
 
 def positive(text: str) -> int:

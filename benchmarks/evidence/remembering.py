@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl._models.pair import Pair
-from mentored.gpu_impl._models.runner import Row, Runner, Scores, Wanted, wanted_places
+from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.models.runner import CacheRow, Runner, Scores, Wanted, wanted_places
 
 
 @dataclass(eq=False)
 class _Text:
     """A node in the tree of every text that was read."""
 
-    cache: Row  # of a text that begins with this one
+    cache: CacheRow  # of a text that begins with this one
     length: int
     scores: tuple[Tensor, Tensor] | None = None  # the logits and the hidden state after it
     continuations: dict[int, "_Text"] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class _Path:
 
 class Remembering(Runner[_Path]):
     def __init__(self, model: Runner[Any]) -> None:
-        self._model, self.traits = model, model.traits
+        self._model, self.info = model, model.info
         self._root = _Text(model.admit(), 0)
 
     def admit(self, expected_length: int = 0) -> _Path:
@@ -81,8 +81,8 @@ class Remembering(Runner[_Path]):
             self._grow([text for text, _ in branches], list(branches.values()), scored)
         places = wanted_places(counts, tokens.shape[1], wanted)
         logits, states = (
-            torch.zeros(len(rows), len(places[0]), size, device=self.traits.device)
-            for size in (self.traits.vocabulary, self.traits.hidden_size)
+            torch.zeros(len(rows), len(places[0]), size, device=self.info.device)
+            for size in (self.info.vocabulary, self.info.hidden_size)
         )
         for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
             for column, place in enumerate(places[index] if count else []):

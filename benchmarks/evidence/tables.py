@@ -6,7 +6,7 @@ from typing import Any
 
 from scipy.stats import binomtest, norm
 
-from mentored._measure.intervals import Ratios
+from mentored.measure.intervals import Ratios
 
 Answers = list[dict[str, Any]]
 

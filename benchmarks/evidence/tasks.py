@@ -6,8 +6,8 @@ from itertools import cycle
 from typing import NamedTuple
 
 from mentored import MentoredError
-from mentored.gpu_impl._diversed.examples import read_examples
-from mentored.gpu_impl._diversed.rewards import BUILT_IN
+from mentored.training.examples import read_examples
+from mentored.training.rewards import BUILT_IN
 
 IS_RIGHT = BUILT_IN["number"]
 _TERMS = range(100, 1000)

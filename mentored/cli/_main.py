@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import mentored
-from mentored._spec.errors import MentoredError
-from mentored.cli import _commands
-from mentored.cli._output import note
+from mentored.cli import commands
+from mentored.cli.output import note
+from mentored.spec.errors import MentoredError
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -47,11 +47,11 @@ def _parser() -> argparse.ArgumentParser:
     # Abbreviated flags would break whenever a release added a flag with the same start.
     parser = argparse.ArgumentParser("mentored", description=mentored.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mentored {mentored.__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for found in pkgutil.iter_modules(_commands.__path__):
-        module = import_module(f"{_commands.__name__}.{found.name}")
+    parsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = import_module(f"{commands.__name__}.{found.name}")
         about = module.__doc__ or ""
-        command = commands.add_parser(
+        command = parsers.add_parser(
             found.name, help=about.partition("\n")[0], description=about, allow_abbrev=False
         )
         module.add_arguments(command)

@@ -7,12 +7,12 @@ from scipy.stats import multinomial
 from benchmarks.evidence.__main__ import main
 from benchmarks.evidence.remembering import remembering
 from benchmarks.evidence.tables import paired_interval
-from mentored._measure.tuning import summary
-from mentored.gpu_impl._engine import Engine
-from mentored.gpu_impl._methods.choice import Choice
-from mentored.gpu_impl._models.pair import Pair
-from tests.gpu_impl.diversed.markov import chain, write_rows
+from mentored.gpu_impl.engine.engine import Engine
+from mentored.gpu_impl.engine.registry import MethodConfig
+from mentored.gpu_impl.loading.pair import Pair
+from mentored.measure.tuning import summary
 from tests.gpu_impl.toys import byte_tokenizer, saved, tiny
+from tests.training.markov import chain, write_rows
 
 
 def test_a_run_scores_every_configuration_and_resumes(tmp_path, monkeypatch, capsys):
@@ -66,7 +66,7 @@ def test_remembering_saves_work_and_changes_no_text(monkeypatch):
         scored.clear()
         found = []
         for choice in ({"rule": "lossless"}, {}, {"method": "plain"}, {"method": "smc"}):
-            engine = Engine(models, Choice.parse(draft_length=3, **choice).build(models))
+            engine = Engine(models, MethodConfig.parse(draft_length=3, **choice).build(models))
             settings = engine.settings({"max_new_tokens": 12, "seed": 0})
             prompts = [1, 2, 3, 4], [1, 2, 3], [1, 2, 0, 0, 1], [1, 2, 3, 4]
             waiting = [engine.prepare(p, settings, index) for index, p in enumerate(prompts)]

@@ -1,4 +1,4 @@
-from mentored.cli._output import print_table
+from mentored.cli.output import print_table
 
 
 def test_columns_line_up_beside_wide_and_combining_characters(capsys):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mentored._files import problems
 from mentored.cli import main
+from mentored.files import problems
 
 EXAMPLE = ["--draft", "1/2,3/10,3/20,1/20", "--target", "0.1,0.2,0.3,0.4"]
 AT_THREE_FIFTHS = ["2/15", "4/15", "9/35", "12/35"]

@@ -5,9 +5,9 @@ import pytest
 
 from mentored import Decoder
 from mentored.cli import main
-from mentored.gpu_impl._diversed.checkpoint import NAME
-from mentored.gpu_impl._diversed.head import WEIGHTS
-from tests.gpu_impl.diversed.markov import (
+from mentored.gpu_impl.methods.diversed import WEIGHTS
+from mentored.training.checkpoint import NAME
+from tests.training.markov import (
     DRAFT,
     TARGET,
     as_json,

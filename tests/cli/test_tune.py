@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from mentored import Decoder
-from mentored._measure.tuning import costs, summary
 from mentored.cli import main
 from mentored.gpu_impl import mentor
-from tests.gpu_impl.diversed.markov import as_json, chain, refusal, saved_pair, write_rows
+from mentored.measure.tuning import costs, summary
 from tests.gpu_impl.paths import take
 from tests.gpu_impl.toys import byte_tokenizer, saved, tiny
+from tests.training.markov import as_json, chain, refusal, saved_pair, write_rows
 
 ROWS = [{"prompt": f"Prompt {n}:", "answer": f"The answer to {n * n}."} for n in range(12)]
 SECONDS = 1 + np.arange(costs.LONGEST + 1) / 10

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from mentored import MentoredError
-from mentored._files import atomic
+from mentored.files import atomic
 
 
 def test_a_write_keeps_permissions_and_links(tmp_path):

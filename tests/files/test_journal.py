@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from mentored import MentoredError
-from mentored._files.journal import Journal
+from mentored.files.journal import Journal
 
 SETTINGS = {"rule": "odds=2", "stop": ("a", "b"), "seed": None}
 
@@ -104,7 +104,7 @@ def test_a_run_that_records_nothing_leaves_no_file(output, source):
 
 def test_a_live_run_holds_the_file_and_a_killed_one_does_not(output, source):
     script = (
-        "import sys; from mentored._files.journal import Journal\n"
+        "import sys; from mentored.files.journal import Journal\n"
         f"journal = Journal(*sys.argv[1:], {SETTINGS})\n"
         "journal.record(next(journal.pending()), {}); print(flush=True); input()"
     )

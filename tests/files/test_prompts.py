@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mentored import MentoredError
-from mentored._files.prompts import PromptRow, read_prompts
+from mentored.files.prompts import PromptRow, read_prompts
 
 PAIRS = [("Où est le café, s’il vous plaît ?", "Là"), ('Say "hi"; twice', "hi hi")]
 CHAT = [{"role": "user", "content": "Hi"}]

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from mentored.gpu_impl._graphs import Execution
-from mentored.gpu_impl._models import llama_weights
-from mentored.gpu_impl._models.linear import choose_kernel
+from mentored.gpu_impl.backends.graphs import Execution
+from mentored.gpu_impl.backends.selection import choose_kernel
+from mentored.gpu_impl.models import families
 
 PATHS = [
     "native",
@@ -28,5 +28,5 @@ def take(path, monkeypatch):
     if path == "static":
         monkeypatch.setattr(Execution, "on", lambda device, compile: Execution(static=True))
     if path == "general":
-        monkeypatch.setattr(llama_weights, "is_supported", lambda config, names: False)
+        monkeypatch.setattr(families, "is_supported", lambda config, names: False)
     return "cuda" if path == "cuda" else "cpu"

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process
 
 from mentored import Decoder, MentoredError, reference
-from mentored.gpu_impl._sampling import Sampling
+from mentored.gpu_impl.request.sampling import Sampling
 from tests.gpu_impl.toys import byte_tokenizer, constant, greedy, saved, scripted, tiny
 
 P, Q = [0.5, 0.3, 0.15, 0.05], [0.1, 0.2, 0.3, 0.4]

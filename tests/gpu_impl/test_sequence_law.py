@@ -3,9 +3,9 @@
 import pytest
 
 from mentored import Decoder
-from mentored.gpu_impl._drafters import automatic
-from mentored.gpu_impl._kernels import verification
-from mentored.gpu_impl._models.slots import SlotRow
+from mentored.gpu_impl.drafters import automatic
+from mentored.gpu_impl.models.kv_cache import SlotRow
+from mentored.gpu_impl.verification import verifiers
 from mentored.reference import sequence_law
 from tests.gpu_impl.paths import PATHS, take
 from tests.gpu_impl.toys import FALSE_ALARM, exact_model, fit, sample, tiny
@@ -39,7 +39,9 @@ def draft():
 @pytest.fixture
 def drafts_always_pay(monkeypatch):
     """Tiny models cost the same, so "auto" would rightly never draft."""
-    monkeypatch.setattr(automatic.Costs, "round", lambda self, rows, drafts, steps: 1 + steps / 20)
+    monkeypatch.setattr(
+        automatic.Planner, "round", lambda self, rows, drafts, steps: 1 + steps / 20
+    )
 
 
 def law(draft, target, rule, length=LENGTH, **options):
@@ -100,12 +102,12 @@ def test_plain_decoding_is_the_target(target):
 
 
 def residual_from_the_target(decoder, monkeypatch):
-    monkeypatch.setattr(verification, "_residual", lambda goal, pi, draft: pi)
+    monkeypatch.setattr(verifiers, "_residual", lambda goal, pi, draft: pi)
 
 
 def rewound_by_one_too_few(decoder, monkeypatch):
-    rewind, pool = SlotRow.rewind, decoder._engine._method._target._pool
-    monkeypatch.setattr(SlotRow, "rewind", lambda row, n: rewind(row, n + (row._pool is pool)))
+    rewind, pool = SlotRow.rewind, decoder._engine._method._target._kv_cache
+    monkeypatch.setattr(SlotRow, "rewind", lambda row, n: rewind(row, n + (row._kv_cache is pool)))
 
 
 @pytest.mark.parametrize("rule", ["lossless", "odds=3"])

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from mentored import Decoder, MentoredError, custom_generate
-from mentored._spec.rules import LOSSLESS
 from mentored.gpu_impl import verify
-from mentored.gpu_impl._kernels import verification
-from mentored.gpu_impl._kernels.rules import FloatRule
+from mentored.gpu_impl.verification import verifiers
+from mentored.gpu_impl.verification.rules.dispatch import FloatRule
 from mentored.reference import sequence_law
+from mentored.spec.rules import LOSSLESS
 from tests.gpu_impl.paths import take
 from tests.gpu_impl.toys import (
     FALSE_ALARM,
@@ -63,10 +63,10 @@ def test_settings_reach_both_models_and_the_bonus():
 
 
 @pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize("verifier", [verification.verify_tokens, verification.verify_block])
+@pytest.mark.parametrize("verifier", [verifiers.verify_tokens, verifiers.verify_block])
 def test_a_coin_of_0_keeps_no_impossible_token(verifier, static):
     draft, target = torch.tensor([[[0.5, 0.5]]]), torch.tensor([[[0.0, 1.0]] * 2])
-    block = verification.Block(
+    block = verifiers.Block(
         torch.tensor([[0]]), torch.tensor([1]), draft, target, torch.zeros(1, 2)
     )
     assert [int(value) for value in verifier(block, FloatRule.of(LOSSLESS), static)] == [0, 1]

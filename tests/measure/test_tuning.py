@@ -8,16 +8,16 @@ import pytest
 import torch
 from scipy import stats
 
-from mentored._measure.intervals import Ratios
-from mentored._measure.tuning import rivals
-from mentored._measure.tuning.boosting import Edges
-from mentored._measure.tuning.positions import Positions, cross_entropy
-from mentored._measure.tuning.rounds import expected_rounds
-from mentored._measure.tuning.summary import rules_to_try
-from mentored._spec.rules import parse_rule
 from mentored.gpu_impl import mentor
+from mentored.measure.intervals import Ratios
+from mentored.measure.tuning import rivals
+from mentored.measure.tuning.boosting import Edges
+from mentored.measure.tuning.positions import Positions, cross_entropy
+from mentored.measure.tuning.rounds import expected_rounds
+from mentored.measure.tuning.summary import rules_to_try
 from mentored.reference import boosting
-from mentored.reference._diversed import survival
+from mentored.reference.diversed import survival
+from mentored.spec.rules import parse_rule
 
 
 def laws(rows, size, top_k=None):

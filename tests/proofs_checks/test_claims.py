@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from mentored._report.page import prose
-from mentored.proofs_checks._claims import select
-from mentored.proofs_checks._runner import run_claim
+from mentored.proofs_checks.claims import select
+from mentored.proofs_checks.runner import run_claim
+from mentored.report.page import prose
 
 CLAIMS = select()
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from mentored.proofs_checks._claims import select
-from mentored.proofs_checks._report.page import page
-from mentored.proofs_checks._report.results import results
-from mentored.proofs_checks._runner import Outcome
+from mentored.proofs_checks.claims import select
+from mentored.proofs_checks.report.page import page
+from mentored.proofs_checks.report.results import results
+from mentored.proofs_checks.runner import Outcome
 
 ROOT = Path(__file__).parents[2]
 
@@ -66,5 +66,5 @@ def test_the_docs_name_only_claims_that_exist():
     ids = {claim.id for claim in select()}
     groups = "|".join({name.partition(".")[0] for name in ids})
     for name in ("mathematics.md", "theorems.md"):
-        text = (ROOT / "docs" / name).read_text(encoding="utf-8")
+        text = (ROOT / "docs" / "theory" / name).read_text(encoding="utf-8")
         assert set(re.findall(rf"`((?:{groups})\.\w+)`", text)) <= ids

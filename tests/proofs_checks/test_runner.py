@@ -6,10 +6,10 @@ from fractions import Fraction
 import pytest
 from hypothesis import strategies as st
 
-from mentored.proofs_checks._claim import Claim, Evidence
-from mentored.proofs_checks._runner import run_claim
-from mentored.proofs_checks._trial import Trial, Violation, describe
+from mentored.proofs_checks.claim import Claim, Evidence
+from mentored.proofs_checks.runner import run_claim
 from mentored.proofs_checks.strategies import Pair
+from mentored.proofs_checks.trial import Trial, Violation, describe
 
 NUMBERS = st.integers(0, 1000)
 

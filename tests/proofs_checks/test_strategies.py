@@ -5,8 +5,8 @@ from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
 from mentored import MentoredError
-from mentored._spec.rules import parse_divergence, parse_rule
 from mentored.proofs_checks import strategies
+from mentored.spec.rules import parse_divergence, parse_rule
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from mentored._spec.rules import RULES, parse_rule
 from mentored.cli import main
 from mentored.gpu_impl import mentor
-from mentored.gpu_impl._kernels.rules import FloatRule
-from mentored.gpu_impl._kernels.verification import Block, verify_block, verify_tokens
-from mentored.proofs_checks._vectors.document import document
+from mentored.gpu_impl.verification.rules.dispatch import FloatRule
+from mentored.gpu_impl.verification.verifiers import Block, verify_block, verify_tokens
+from mentored.proofs_checks.vectors.document import document
+from mentored.spec.rules import RULES, parse_rule
 
 VECTORS = json.loads(json.dumps(document(), allow_nan=False))
 VALID = [case for case in VECTORS["cases"] if case["outcome"]]

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 from hypothesis import strategies as st
 
-from mentored.reference import _positions, divergence, mentor, sequence_law
+from mentored.reference import divergence, mentor, positions, sequence_law
 from mentored.reference.verification import outcome, outcome_law, round_law
 from tests.reference.cases import P, Q, forall, law, refused, rules, scaled
 
@@ -173,7 +173,7 @@ def test_by_default_the_first_rejection_ends_the_round():
 
 
 def test_too_many_outcomes_are_refused(monkeypatch):
-    monkeypatch.setattr(_positions, "MAX_OUTCOMES", 8)
+    monkeypatch.setattr(positions, "MAX_OUTCOMES", 8)
     model = always(HEADS)
     assert len(sequence_law(model, model, "lossless", 1, 3)) == 8
     for call in (

@@ -3,8 +3,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from mentored._report.page import Table, prose, render
-from mentored._report.plots import chart, image, inline_svg, literal
+from mentored.report.page import Table, prose, render
+from mentored.report.plots import chart, image, inline_svg, literal
 
 HOSTILE = "<script>alert(1)</script> $x_$ {{ 7 * 7 }} \ud800"
 

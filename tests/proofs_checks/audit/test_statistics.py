@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from mentored._spec.rules import LOSSLESS
-from mentored.proofs_checks.audit._events import Event, outcomes
-from mentored.proofs_checks.audit._expected import event_chances
-from mentored.proofs_checks.audit._probes import case
-from mentored.proofs_checks.audit._statistics import p_values, passing_hits, visible_bias
+from mentored.proofs_checks.audit.events import Event, outcomes
+from mentored.proofs_checks.audit.expected import event_chances
+from mentored.proofs_checks.audit.probes import case
+from mentored.proofs_checks.audit.statistics import p_values, passing_hits, visible_bias
+from mentored.spec.rules import LOSSLESS
 
 ROWS, LEVEL = 2000, 1e-6
 

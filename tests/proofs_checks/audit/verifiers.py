@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import where
 
-from mentored._spec.rules import parse_rule
-from mentored.gpu_impl._kernels.rules import FloatRule
-from mentored.gpu_impl._kernels.verification import Block, verify_block
+from mentored.gpu_impl.verification.rules.dispatch import FloatRule
+from mentored.gpu_impl.verification.verifiers import Block, verify_block
+from mentored.spec.rules import parse_rule
 
 
 def textbook(tokens, draft, target, fault=None):

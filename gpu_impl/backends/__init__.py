@@ -1,0 +1,1 @@
+"""What runs tensor code: C kernels on a CPU, and graphs on a GPU."""

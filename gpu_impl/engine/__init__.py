@@ -1,0 +1,1 @@
+"""The scheduler, and the one interface through which everything above it decodes."""

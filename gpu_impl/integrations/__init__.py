@@ -1,0 +1,1 @@
+"""Mentored decoding inside other libraries."""

@@ -1,0 +1,1 @@
+"""From a model's name to a runner on a device."""

@@ -1,0 +1,58 @@
+"""Choose a model's device and precision, and see whether it fits there."""
+
+import psutil
+import torch
+
+from mentored.gpu_impl.loading.sources import Source
+from mentored.gpu_impl.models.linear import Packer
+from mentored.spec.errors import MentoredError, shown, unknown
+
+DTYPES = ("float32", "bfloat16", "float16", "int8")
+_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_GIGABYTE = 1e9
+_GPU_HEADROOM = 0.85  # the rest is for the cache and activations
+
+
+def choose_device(device: object, target: Source) -> torch.device:
+    """The one asked for; else where a loaded target is; else the best that is here."""
+    if device is None or (isinstance(device, str) and device == "auto"):
+        if target.loaded is not None and target.loaded.device.type != "meta":  # offloaded
+            return torch.device(target.loaded.device)
+        gpu = "cuda" if torch.cuda.is_available() else "mps"
+        device = gpu if gpu == "cuda" or torch.backends.mps.is_available() else "cpu"
+    try:
+        if not isinstance(device, str | torch.device) or torch.device(device).type == "meta":
+            raise RuntimeError
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError, ValueError):
+        raise MentoredError(
+            f"the device {shown(device)} is not available. Use cpu, or cuda or mps if you have one"
+        ) from None
+
+
+def parse_dtype(dtype: object) -> torch.dtype | None:
+    name = str(dtype).removeprefix("torch.").lower()
+    if dtype is None or name == "auto":
+        return None
+    if (name := _ALIASES.get(name, name)) not in DTYPES:
+        raise unknown("dtype", name, DTYPES)
+    parsed: torch.dtype = getattr(torch, name)
+    return parsed
+
+
+def fits_on_device(
+    source: Source, packer: Packer, size: int, stored: torch.dtype, dtype: torch.dtype | None
+) -> bool:
+    """Whether one GPU holds the model. A CPU that cannot is an error now, not a kill later."""
+    held = packer.arithmetic if packer.kernel == "torch" else dtype or stored
+    width = held.itemsize if packer.kernel == "torch" else min(held.itemsize, stored.itemsize)
+    needed = size * width / stored.itemsize
+    if packer.device.type == "cuda":
+        return needed <= _GPU_HEADROOM * torch.cuda.mem_get_info(packer.device)[0]
+    available = psutil.virtual_memory().available + psutil.swap_memory().free
+    if needed > available:
+        raise MentoredError(
+            f"too little memory: the {source.role} needs {needed / _GIGABYTE:.1f} GB and"
+            f" {available / _GIGABYTE:.1f} GB is available; try a smaller model or dtype"
+        )
+    return True

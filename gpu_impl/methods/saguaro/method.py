@@ -1,0 +1,182 @@
+"""The target's side: speculative decoding whose drafter is another process."""
+
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from itertools import count
+from typing import Any
+
+import torch
+
+from mentored.gpu_impl.drafters.drafter import Drafter, Proposal
+from mentored.gpu_impl.methods.method import Method
+from mentored.gpu_impl.methods.saguaro.link import Link
+from mentored.gpu_impl.methods.saguaro.link_thread import LinkThread
+from mentored.gpu_impl.methods.saguaro.planning import is_past_critical_batch
+from mentored.gpu_impl.methods.saguaro.process import WorkerProcess
+from mentored.gpu_impl.methods.saguaro.protocol import VERSION, DraftOrigin, Reply, Terms
+from mentored.gpu_impl.models.costs import Cost
+from mentored.gpu_impl.models.runner import ModelInfo
+from mentored.gpu_impl.request.results import Outcome
+from mentored.gpu_impl.request.sequence import Sequence
+from mentored.spec.errors import MentoredError
+
+_LOADING_SECONDS = 1800
+_STAYS_HERE = ("logits_processor", "stop_strings")  # settings that are code, or need a tokenizer
+
+
+@dataclass
+class _Record:
+    handle: int
+    told: int  # how many of the text's ids the worker has
+    end: Any  # tells the worker to forget the text; also runs if the text is dropped
+    hits: int = 0
+    lookups: int = 0
+
+
+class WorkerDrafter(Drafter):
+    """Drafts nothing once the worker has failed. `process` is None under torchrun."""
+
+    def __init__(
+        self,
+        process: WorkerProcess | None,
+        target: ModelInfo,
+        terms: Terms,
+        fallback: str,
+        patience: float,
+    ) -> None:
+        self.process, self._target, self._terms = process, target, terms
+        self._fallback, self._patience = fallback, patience
+        self._records: weakref.WeakKeyDictionary[Sequence, _Record] = weakref.WeakKeyDictionary()
+        self._handles, self._ended = count(), deque[int]()
+        self._link_thread = LinkThread(Link.by_torchrun if process is None else process.connect)
+        self.is_alive = True
+        try:
+            self._hidden_size, self._cost = self._meet()
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, sequence: Sequence) -> None:
+        handle, key = next(self._handles), int(sequence.random.integers(2**63))
+        end = weakref.finalize(sequence, self._ended.append, handle)
+        self._records[sequence] = _Record(handle, len(sequence.ids), end)
+        if self.is_alive:
+            settings = {k: v for k, v in sequence.settings.items() if k not in _STAYS_HERE}
+            text = {"ids": list(sequence.ids), "limit": sequence.limit, "settings": settings}
+            message = self._message(start={"handle": handle, "key": key, **text})
+            self._link_thread.post(lambda link: link.say(message))  # both models read at once
+
+    def propose(self, sequences: list[Sequence]) -> Proposal | None:
+        if not self.is_alive:
+            return None
+        records = [self._records[sequence] for sequence in sequences]
+        emitted = [s.ids[record.told :] for s, record in zip(sequences, records, strict=True)]
+        handles, by_noise = [record.handle for record in records], self._by_noise(len(records))
+        message = self._message(
+            round={"handles": handles, "emitted": emitted, "by_noise": by_noise}
+        )
+        reply = Reply.blank(len(records), self._terms, self._hidden_size)
+
+        def exchange(link: Link) -> None:
+            link.say(message)
+            link.receive(reply)
+
+        try:
+            self._link_thread.ask(exchange, self._patience)
+        except (RuntimeError, TimeoutError) as error:
+            cause = self._cause(error)
+            self.close()
+            warnings.warn(
+                f"the draft's process failed ({cause}); the target goes on alone, more slowly",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return None
+        for record, tokens, source in zip(records, emitted, reply.sources, strict=True):
+            record.told += len(tokens)
+            record.lookups += bool(tokens) and source != DraftOrigin.NONE
+            record.hits += source == DraftOrigin.CACHE
+        return reply.proposal(self._target.device)
+
+    def finish(self, sequence: Sequence) -> None:
+        self._records.pop(sequence).end()
+
+    def close(self) -> None:
+        self.is_alive = False
+        if self.process is not None:
+            self.process.close()
+        self._link_thread.close()
+
+    def hit_rate(self, sequence: Sequence) -> float | None:
+        record = self._records[sequence]
+        return record.hits / record.lookups if record.lookups else None
+
+    def _meet(self) -> tuple[int, Cost]:
+        try:
+            greeting = self._link_thread.ask(Link.hear, _LOADING_SECONDS)
+        except (RuntimeError, OSError) as error:
+            cause = self._cause(error, str(error))
+            raise MentoredError(f"the draft's process did not start: {cause}") from None
+        if greeting["version"] != VERSION:
+            raise MentoredError("the draft's process runs another version of mentored")
+        if "error" in greeting:
+            raise MentoredError(greeting["error"])
+        if self.process is not None:
+            self.process.tidy()
+        terms = asdict(self._terms)
+        self._link_thread.post(lambda link: link.say(terms))
+        return greeting["hidden_size"], Cost(*greeting["cost"])
+
+    def _cause(self, error: Exception, otherwise: str = "the connection was lost") -> str:
+        if isinstance(error, TimeoutError):
+            return str(error)
+        return (self.process and self.process.last_words()) or otherwise
+
+    def _message(self, **parts: object) -> dict[str, object]:
+        return {"ended": [self._ended.popleft() for _ in range(len(self._ended))], **parts}
+
+    def _by_noise(self, rows: int) -> bool:
+        if self._fallback != "auto":
+            return self._fallback == "random"
+        length, budget = self._terms.length, self._terms.budget
+        return is_past_critical_batch(rows, length, budget, self._target.cost, self._cost)
+
+
+class Saguaro:
+    """Adds the hit rate to `speculative`, and leaves the worker `spared` of torch's threads."""
+
+    def __init__(self, speculative: Method, drafter: WorkerDrafter, spared: int) -> None:
+        self._speculative, self.drafter, self._spared = speculative, drafter, spared
+
+    def start(self, sequence: Sequence) -> None:
+        self._speculative.start(sequence)
+
+    def round(self, sequences: list[Sequence]) -> list[Outcome]:
+        with self._own_cores():
+            outcomes = self._speculative.round(sequences)
+        return [
+            replace(outcome, stats={**outcome.stats, "hit_rate": self.drafter.hit_rate(sequence)})
+            for sequence, outcome in zip(sequences, outcomes, strict=True)
+        ]
+
+    def finish(self, sequence: Sequence) -> None:
+        self._speculative.finish(sequence)
+
+    def close(self) -> None:
+        self._speculative.close()
+
+    @contextmanager
+    def _own_cores(self) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        own = max(1, threads - self._spared * self.drafter.is_alive)
+        try:
+            if own != threads:
+                torch.set_num_threads(own)
+            yield
+        finally:
+            if own != threads:
+                torch.set_num_threads(threads)

@@ -1,0 +1,64 @@
+"""Which outcomes to prepare for, how to draft, and what to do on a miss. No clock is read."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from heapq import heapify, heapreplace
+
+from torch import Tensor
+
+from mentored.gpu_impl.models.costs import Cost
+from mentored.gpu_impl.request.sampling import Sampling
+
+_USUAL_ACCEPTANCE = 0.75
+_PRIOR_TRIALS = 8
+_USUAL_HIT_RATE = 0.8
+EXPONENT = 0.7  # r: F guesses miss in proportion to F^(−r)
+
+
+def running_acceptance(kept: int, judged: int) -> float:
+    """Rounded, so that few fan-outs are ever computed."""
+    return round((kept + _USUAL_ACCEPTANCE * _PRIOR_TRIALS) / (judged + _PRIOR_TRIALS), 2)
+
+
+@lru_cache(maxsize=4096)
+def geometric_fan_out(
+    acceptance: float, drafts: int, budget: int, exponent: float = EXPONENT
+) -> tuple[int, ...]:
+    """Guesses for each count of kept drafts: one each, then wherever one saves the most misses."""
+    chances = [acceptance**kept * (1 - acceptance) for kept in range(drafts)] + [acceptance**drafts]
+    counts = [0] * len(chances)
+    queue = [(False, -chance, kept) for kept, chance in enumerate(chances)]
+    heapify(queue)
+    for _ in range(budget):
+        kept = queue[0][2]
+        counts[kept] += 1
+        saved = chances[kept] * (counts[kept] ** -exponent - (counts[kept] + 1) ** -exponent)
+        heapreplace(queue, (True, -saved, kept))
+    return tuple(counts)
+
+
+@dataclass(frozen=True)
+class SaguaroSampling(Sampling):
+    """Scales down the draft's likeliest tokens, so that corrections land on them more often."""
+
+    likeliest: int = 0
+    factor: float = 1.0
+
+    def laws(self, logits: Tensor, static: bool) -> Tensor:
+        laws = super().laws(logits, static)
+        best = laws.topk(min(self.likeliest, laws.shape[-1]))
+        laws = laws.scatter(-1, best.indices, best.values * self.factor)
+        return laws / laws.sum(-1, keepdim=True)
+
+
+def is_past_critical_batch(rows: int, length: int, budget: int, target: Cost, draft: Cost) -> bool:
+    """Whether a batch loses more by waiting for the draft after a miss than by drafting noise.
+
+    Theorem 17 compares the two only where drafting ahead takes less time than verifying.
+    """
+    verifying = target(rows * (length + 1))
+    if draft(rows * (length + 1)) + length * draft(rows * budget) > verifying:
+        return False
+    waiting = (1 - _USUAL_HIT_RATE**rows) * length * draft(1) / verifying
+    tokens = sum(_USUAL_ACCEPTANCE**kept for kept in range(length + 1))
+    return 1 + _USUAL_HIT_RATE * (tokens - 1) > tokens / (1 + waiting)

@@ -1,0 +1,96 @@
+"""The draft's process: this module run with a folder of instructions, or torchrun's rank 1."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from mentored.gpu_impl.backends.graphs import Execution
+from mentored.gpu_impl.loading.placement import parse_dtype
+from mentored.gpu_impl.loading.runners import load_runner
+from mentored.gpu_impl.loading.sources import Source
+from mentored.gpu_impl.methods.saguaro.link import Link
+from mentored.gpu_impl.methods.saguaro.process import READY, SETUP, STORE
+from mentored.gpu_impl.methods.saguaro.protocol import VERSION, WORKER_RANK, Terms
+from mentored.gpu_impl.methods.saguaro.speculator import Speculator
+from mentored.gpu_impl.models.runner import Runner
+from mentored.spec.errors import MentoredError
+
+_WATCH_SECONDS = 0.2
+
+
+@torch.inference_mode()
+def serve(load: Callable[[], Runner[Any]], connect: Callable[[], Link], static: bool) -> None:
+    """Draft until the target's side hangs up."""
+    try:
+        runner = load()
+    except MentoredError as error:
+        link = connect()
+        link.say({"version": VERSION, "error": str(error)})
+        _next_message(link)
+        raise
+    link, info = connect(), runner.info
+    link.say({"version": VERSION, "hidden_size": info.hidden_size, "cost": astuple(info.cost)})
+    if (terms := _next_message(link)) is None:
+        return
+    speculator = Speculator(runner, Terms(**terms), static)
+    while (message := _next_message(link)) is not None:
+        for handle in message["ended"]:
+            speculator.finish(handle)
+        if "start" in message:
+            speculator.start(**message["start"])
+        if "round" in message:
+            link.send(speculator.answer(**message["round"]))
+            # Never cut short, so that what the cache holds does not depend on timing.
+            speculator.prepare(message["round"]["handles"])
+
+
+def _next_message(link: Link) -> Any:
+    try:
+        return link.hear()
+    except RuntimeError:
+        return None
+
+
+def _follow(parent: int, folder: Path) -> None:
+    """End this process with its parent, however that ends and whatever this one is doing."""
+    with suppress(psutil.Error):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_WATCH_SECONDS)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _main(folder: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C ends a generation, not its decoder
+    setup = json.loads((folder / SETUP).read_text("utf-8"))
+    threading.Thread(target=_follow, args=(setup["parent"], folder), daemon=True).start()
+    torch.set_num_threads(setup["threads"])
+    device = torch.device(setup["device"])
+    execution = Execution.on(device, setup["compile"])
+
+    def load() -> Runner[Any]:
+        draft = Source(setup["draft"], "draft")
+        return load_runner(draft, device, parse_dtype(setup["dtype"]), execution)
+
+    def connect() -> Link:
+        (folder / READY).touch()
+        return Link.by_file(folder / STORE, WORKER_RANK)
+
+    serve(load, connect, execution.static)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

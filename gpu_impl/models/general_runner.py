@@ -1,0 +1,166 @@
+"""Any causal language model of transformers, run through its own forward pass."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from mentored.gpu_impl.models.costs import Cost
+from mentored.gpu_impl.models.runner import ModelInfo, Runner, Scores, Wanted, upload, wanted_places
+from mentored.spec.errors import MentoredError
+
+_NO_CONTEXT_LIMIT = 2**31 - 1
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+_Entries = list[tuple[Tensor, Tensor] | None]  # keys and values [1, heads, length, size] by layer
+
+
+class GeneralRow:
+    def __init__(self, entries: _Entries, length: int) -> None:
+        self.entries = entries  # never changed in place: forks share them
+        self.length = length
+
+    def rewind(self, length: int) -> None:
+        self.length = min(self.length, length)
+
+    def fork(self) -> "GeneralRow":
+        return GeneralRow(self.entries, self.length)
+
+
+class GeneralRunner(Runner[GeneralRow]):
+    """Pads rows on the left for each pass, as `generate` does.
+
+    Sliding-window layers keep all their entries, so that they can be rewound; the model's own
+    mask applies the window.
+    """
+
+    def __init__(self, model: Any, cost: Cost, kernels: str, device: torch.device) -> None:
+        self._model = model
+        self._accepts = inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in self._accepts else "past_key_values"
+        config = model.config.get_text_config(decoder=True)
+        head = model.get_output_embeddings()
+        vocabulary = getattr(head, "out_features", config.vocab_size)
+        self.info = ModelInfo(
+            vocabulary,
+            _context(config),
+            getattr(head, "in_features", config.hidden_size),
+            device,
+            cost,
+            kernels,
+        )
+
+    def admit(self, expected_length: int = 0) -> GeneralRow:
+        return GeneralRow([], 0)
+
+    def extend(
+        self,
+        rows: Sequence[GeneralRow],
+        tokens: Tensor,
+        counts: Sequence[int],
+        wanted: Wanted = "all",
+        hidden: bool = False,
+    ) -> Scores:
+        width, past = tokens.shape[1], max(row.length for row in rows)
+        if len(rows) > 1 and (
+            "position_ids" not in self._accepts or past + width > self.info.context
+        ):
+            # Padding would shift this model's positions, or push them past its limit.
+            return self._one_by_one(rows, tokens, counts, wanted, hidden)
+        if len(rows) == 1:
+            tokens = tokens[:, : counts[0]]
+        device, fed = self.info.device, tokens.shape[1]
+        lengths = upload([row.length for row in rows], device)[:, None]
+        cache: Any = self._joined(rows, past)
+        options: dict[str, Any] = {self._cache_name: cache, "use_cache": True}
+        if any(row.length < past for row in rows):
+            visible = torch.arange(past + fed, device=device) >= past - lengths
+            options["attention_mask"] = visible.long()
+            options["position_ids"] = lengths + torch.arange(fed, device=device)
+        skipped = 0
+        if "logits_to_keep" in self._accepts and wanted != "all":
+            skipped = max(0, min(counts) - 1)
+            options["logits_to_keep"] = fed - skipped
+        output = self._model(input_ids=tokens, output_hidden_states=hidden, **options)
+        for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
+            own = slice(index, index + 1), slice(None), slice(past - row.length, None)
+            row.entries = [
+                (layer.keys[own], layer.values[own]) if layer.get_seq_length() else None
+                for layer in cache.layers
+            ]
+            row.length += count
+        places = upload(wanted_places(counts, width, wanted), device)[..., None]
+        logits = output.logits.to(device).take_along_dim(places - skipped, 1).float()
+        if not hidden:
+            return Scores(logits, None)
+        return Scores(logits, output.hidden_states[-1].to(device).take_along_dim(places, 1).float())
+
+    def _joined(self, rows: Sequence[GeneralRow], past: int) -> DynamicCache:
+        cache = DynamicCache()
+        template = max(rows, key=lambda row: row.length).entries if past else []
+        for index, example in enumerate(template):
+            layer = DynamicLayer()
+            cache.layers.append(layer)
+            if example is None:  # a layer that reads another's entries
+                continue
+            layer.lazy_initialization(*example)
+            sides = []
+            for side in (0, 1):
+                parts = [
+                    ((row.length and row.entries[index]) or example)[side][..., : row.length, :]
+                    for row in rows
+                ]
+                if len(parts) > 1:
+                    parts = [torch.cat([pad(p, (0, 0, past - p.shape[-2], 0)) for p in parts])]
+                sides += parts
+            layer.keys, layer.values = sides
+        return cache
+
+    def _one_by_one(
+        self,
+        rows: Sequence[GeneralRow],
+        tokens: Tensor,
+        counts: Sequence[int],
+        wanted: Wanted,
+        hidden: bool,
+    ) -> Scores:
+        scores = {
+            index: self.extend([row], tokens[index : index + 1], [count], wanted, hidden)
+            for index, (row, count) in enumerate(zip(rows, counts, strict=True))
+            if count
+        }
+        filler = next(iter(scores.values()))
+        logits, states = zip(*(scores.get(i, filler) for i in range(len(rows))), strict=True)
+        return Scores(torch.cat(logits), torch.cat(states) if hidden else None)
+
+
+def require_rewindable(model: Any) -> None:
+    """Refuse a model whose state is more than a list of keys and values."""
+    name = type(model).__name__
+    if model.config.is_encoder_decoder or not model.can_generate():
+        raise MentoredError(f"{name} is not a causal language model")
+    accepts = inspect.signature(model.forward).parameters
+    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
+    if (
+        getattr(model, "_is_stateful", False)
+        or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        or not {"cache", "past_key_values"} & accepts.keys()
+    ):
+        raise MentoredError(
+            f"{name} keeps a state that cannot be rewound after a rejected draft (a recurrent"
+            " layer, or no key-value cache), so it cannot be used"
+        )
+
+
+def _context(config: Any) -> int:
+    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    limit = next((n for n in limits if isinstance(n, int) and n > 0), _NO_CONTEXT_LIMIT)
+    rotary = getattr(config, "rope_parameters", None) or {}
+    if rotary.get("rope_type") == "longrope":
+        # Past this length the frequencies change, and every cached key is stale.
+        return int(rotary.get("original_max_position_embeddings", limit))
+    return limit

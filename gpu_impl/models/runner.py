@@ -1,0 +1,98 @@
+"""A model and its KV cache. Nothing else touches a cache."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from mentored.gpu_impl.models.costs import Cost
+
+Wanted = Literal["all", "last", "none"]
+
+_READ_CHUNK = 96  # tokens; bounds both the activations' memory and the wait after Ctrl-C
+
+
+class CacheRow(Protocol):
+    """One sequence's part of a cache. Dropping the last reference to it frees that part."""
+
+    @property
+    def length(self) -> int: ...
+
+    def rewind(self, length: int) -> None:
+        """Forget every token past the first `length`."""
+
+    def fork(self) -> Self:
+        """An independent row with the same tokens, which are shared and not copied."""
+
+
+RowT = TypeVar("RowT", bound=CacheRow)
+
+
+class Scores(NamedTuple):
+    """At the wanted positions. Entries at padding mean nothing."""
+
+    logits: Tensor  # [B, positions, V], float32
+    hidden: Tensor | None  # [B, positions, H], float32: the last hidden state, if asked for
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a decoder needs to know of a model."""
+
+    vocabulary: int
+    context: int
+    hidden_size: int
+    device: torch.device
+    cost: Cost
+    kernels: str  # for people to read
+    skips_padding: bool = False  # else every row of a pass costs as much as its longest
+
+
+class Runner(ABC, Generic[RowT]):
+    """Runs batches of rows. Calls must not overlap."""
+
+    info: ModelInfo
+
+    @abstractmethod
+    def admit(self, expected_length: int = 0) -> RowT:
+        """A new, empty row, with room set aside for the length that it is likely to reach."""
+
+    @abstractmethod
+    def extend(
+        self,
+        rows: Sequence[RowT],
+        tokens: Tensor,
+        counts: Sequence[int],
+        wanted: Wanted = "all",
+        hidden: bool = False,
+    ) -> Scores:
+        """Append the first `counts[b]` of `tokens[b]` to each row, in one pass.
+
+        Some counts may be 0, but not all. Padding must still be valid ids. With "last", each
+        row is scored after its own last token.
+        """
+
+    def prefill(self, row: RowT, ids: Sequence[int]) -> None:
+        """Append any number of tokens to one row, without scoring them."""
+        for start in range(0, len(ids), _READ_CHUNK):
+            chunk = ids[start : start + _READ_CHUNK]
+            self.extend([row], self.padded([chunk]), [len(chunk)], "none")
+
+    def padded(self, ids: Sequence[Sequence[int]]) -> Tensor:
+        """Lists of ids as one tensor on the model's device, padded on the right."""
+        width = max(map(len, ids))
+        return upload([[*row, *[0] * (width - len(row))] for row in ids], self.info.device)
+
+
+def upload(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """Copy host values to a device, without waiting for the work queued on a GPU."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
+
+
+def wanted_places(counts: Sequence[int], width: int, wanted: Wanted) -> list[list[int]]:
+    """For each row, the places among its new tokens to score. Padding repeats the last."""
+    places = {"all": range(width), "last": [width - 1], "none": []}[wanted]
+    return [[max(0, min(place, count - 1)) for place in places] for count in counts]

@@ -1,0 +1,1 @@
+"""One request: its settings, its text so far, and its result."""

@@ -1,0 +1,1 @@
+"""Every rule as a map (draft, target) -> π."""

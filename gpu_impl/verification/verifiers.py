@@ -1,0 +1,122 @@
+"""Verify drafted tokens against π: one by one, as a block, or greedily.
+
+The three share a signature. Each returns, for every row, how many drafts it keeps and the
+token that follows them. Uniforms are arguments, so that tests can replay them on the oracle.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from mentored.gpu_impl.verification.numerics import draw, pick, total
+from mentored.gpu_impl.verification.rules.dispatch import FloatRule, mentored_probs
+
+
+class Block(NamedTuple):
+    """What one round has to verify, for B rows of at most K ≥ 1 drafts."""
+
+    tokens: Tensor  # [B, K]
+    counts: Tensor  # [B]; a row's tokens past its count are padding
+    draft: Tensor  # [B, K, V], the laws that the tokens were drawn from
+    target: Tensor  # [B, K + 1, V]
+    uniforms: Tensor  # [B, K + 1]: a coin for each draft, then one for the last token
+    weight: Tensor | None = None  # [B, K], for mixtures
+
+
+class Verifier(Protocol):
+    def __call__(self, block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, Tensor]: ...
+
+
+def verify_tokens(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, Tensor]:
+    """Keep each draft x while u·p(x) < π(x); then draw from (π − p)₊, or the target."""
+    thresholds = block.uniforms[:, :-1] * pick(block.draft, block.tokens)
+    by_target = pick(block.target[:, :-1], block.tokens)
+    undecided = thresholds >= by_target
+    surely_rejected = (
+        thresholds >= by_target * rule.value if rule.name == "odds" else by_target == 0
+    )
+    reachable = surely_rejected.cumsum(-1) == surely_rejected.long()
+    laws, index = _solved(block, rule, undecided & reachable, static)
+    kept = _leading(block, ~undecided | (thresholds < laws[index, block.tokens]) & ~surely_rejected)
+    pi = laws[_at(index, kept)]
+    residual = _residual(pi, pi, _at(block.draft, kept))
+    return kept, draw(_or_bonus(block, kept, residual), block.uniforms[:, -1])
+
+
+def verify_greedily(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, Tensor]:
+    """Emit the argmax of π at each position. Drafts must be their own law's argmax."""
+    # A token that both models put first is first under every rule.
+    undecided = block.tokens != block.target[:, :-1].argmax(-1)
+    laws, index = _solved(block, rule, undecided, static)
+    kept = _leading(block, ~undecided | (block.tokens == laws.argmax(-1)[index]))
+    return kept, _or_bonus(block, kept, laws[_at(index, kept)]).argmax(-1)
+
+
+def verify_block(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, Tensor]:
+    """Block verification (Sun et al., arXiv 2403.10444) against π.
+
+    It keeps at least as many drafts on average as `verify_tokens`, and every token that it
+    emits still has the law π given the text before it.
+    """
+    pi = mentored_probs(block.draft, block.target[:, :-1], rule, block.weight, static)
+    drafted = _drafted(block)
+    ratios = (pick(pi, block.tokens) / pick(block.draft, block.tokens)).nan_to_num(0.0)
+    # wᵢ = min(1, wᵢ₋₁·ratioᵢ) is the least product of the ratios over any run ending at i.
+    places = torch.arange(ratios.shape[1], device=ratios.device)
+    runs = places[:, None] <= places
+    products = torch.where(runs, ratios[:, None, :].to(block.uniforms.dtype), 1).cumprod(-1)
+    after = products.nan_to_num(0.0).amin(1).clamp(max=1).float()
+    before = torch.cat((torch.ones_like(after[:, :1]), after[:, :-1]), 1)
+    scaled = before[..., None] * pi
+    spare = (scaled - block.draft).clamp_(min=0).sum(-1).roll(-1, 1)
+    chances = (spare / (spare + (1 - after))).nan_to_num(0.0)
+    chances = torch.where(places + 1 == block.counts[:, None], after, chances)
+    kept = (((block.uniforms[:, :-1] < chances) & drafted) * (places + 1)).amax(-1)
+    residual = _residual(_at(scaled, kept), _at(pi, kept), _at(block.draft, kept))
+    return kept, draw(_or_bonus(block, kept, residual), block.uniforms[:, -1])
+
+
+def _solved(block: Block, rule: FloatRule, needed: Tensor, static: bool) -> tuple[Tensor, Tensor]:
+    """Rows of π that cover the `needed` positions, and each position's index into them."""
+    target, weight = block.target[:, :-1], block.weight
+    if static:
+        laws = mentored_probs(block.draft, target, rule, weight, static).flatten(0, 1)
+        return laws, torch.arange(needed.numel(), device=needed.device).view_as(needed)
+    needed = needed & _drafted(block)
+    index = (needed.flatten().cumsum(0) - 1).clamp(min=0).view_as(needed)
+    rows, places = needed.nonzero(as_tuple=True)
+    if len(rows) == 0:
+        return target[0, :1], index
+    weight = None if weight is None else weight[rows, places]
+    draft, target = _rows(block.draft, rows, places), _rows(block.target, rows, places)
+    return mentored_probs(draft, target, rule, weight, static), index
+
+
+def _drafted(block: Block) -> Tensor:
+    return torch.arange(block.tokens.shape[1], device=block.tokens.device) < block.counts[:, None]
+
+
+def _leading(block: Block, passed: Tensor) -> Tensor:
+    return (passed & _drafted(block)).long().cumprod(-1).sum(-1)
+
+
+def _rows(values: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+    # index_select copies whole rows, several times faster than values[rows, places] on a CPU.
+    return values.flatten(0, 1).index_select(0, rows * values.shape[1] + places)
+
+
+def _at(values: Tensor, places: Tensor) -> Tensor:
+    """Each row's entry at its place, or its last entry."""
+    rows = torch.arange(len(values), device=values.device)
+    return _rows(values, rows, places.clamp(max=values.shape[1] - 1))
+
+
+def _residual(goal: Tensor, pi: Tensor, draft: Tensor) -> Tensor:
+    residual = (goal - draft).clamp_(min=0)
+    # Rounding alone can reject a draft where nothing is left over. Then π is the right law.
+    return residual.addcmul_(pi, (total(residual) == 0).float())
+
+
+def _or_bonus(block: Block, kept: Tensor, correction: Tensor) -> Tensor:
+    return torch.where((kept == block.counts)[:, None], _at(block.target, kept), correction)

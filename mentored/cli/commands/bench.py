@@ -1,0 +1,131 @@
+"""Time plain, lossless and mentored decoding beside transformers.
+
+All rows take turns on each prompt, in one run. Speeds leave out loading and the prompt.
+"""
+
+import argparse
+from contextlib import ExitStack, closing
+from itertools import islice
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from mentored.cli import decoding, methods
+from mentored.cli.output import note, print_json, print_table
+from mentored.spec.errors import MentoredError
+from mentored.spec.numbers import real_number, whole_number
+from mentored.spec.rules import LOSSLESS
+
+if TYPE_CHECKING:
+    from mentored.gpu_impl.engine.registry import MethodConfig
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    decoding.add_model_arguments(parser)
+    decoding.add_rule_arguments(parser)
+    methods.add_method_arguments(parser)
+    parser.add_argument("--input", metavar="FILE", help="your own prompts")
+    parser.add_argument("--prompts", type=int, default=8, metavar="N", help="how many to use")
+    parser.add_argument("--max-new-tokens", type=int, default=64, metavar="N")
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T")
+    parser.add_argument("--batch-size", type=int, default=1, metavar="N")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--raw", action="store_true", help="skip the chat template")
+
+
+def run(args: argparse.Namespace) -> int:
+    whole_number(args.prompts, "--prompts", 1, 10_000)
+    whole_number(args.max_new_tokens, "--max-new-tokens", least=2)
+    whole_number(args.batch_size, "--batch-size", least=1)
+    whole_number(args.seed, "--seed", most=2**32)
+    real_number(args.temperature, "--temperature")
+    given = None if args.input is None else _read(args.input, args.prompts)
+    chosen = methods.read_choice(args)
+    report = _measure(args, chosen, given)
+    if args.json:
+        print_json(report)
+        return 0
+    header = "", "tokens/s", "over plain", "over transformers", "accepted", "a round", "KL"
+    print_table(header, [_cells(row) for row in report["rows"]])
+    note("± is the spread between prompts; brackets hold 95% intervals; KL is in nats a token.")
+    note("; ".join(f"{key}: {value}" for key, value in report["machine"].items()))
+    return 0
+
+
+def _read(path: str, count: int) -> list[Any]:
+    from mentored.files.prompts import read_prompts
+
+    rows = list(islice(read_prompts(path), count))
+    if error := next((row.error for row in rows if row.error), None):
+        raise MentoredError(error)
+    return [row.prompt for row in rows]
+
+
+def _choices(chosen: "MethodConfig") -> dict[str, "MethodConfig"]:
+    from mentored.gpu_impl.engine.registry import MethodConfig
+
+    length = "auto" if chosen.draft_length is None else chosen.draft_length
+    choices = {"plain": MethodConfig.parse("plain")}
+    for rule in (LOSSLESS, chosen.rule):
+        choices[str(rule)] = MethodConfig.parse("speculative", rule, length)
+    return {**choices, chosen.method: chosen} if chosen.method != "speculative" else choices
+
+
+def _measure(
+    args: argparse.Namespace, chosen: "MethodConfig", given: list[Any] | None
+) -> dict[str, Any]:
+    pair = decoding.load_pair(args)
+    from mentored.gpu_impl.backends.memory import memory_errors
+    from mentored.gpu_impl.engine.engine import Engine
+    from mentored.measure import bench, bench_contenders
+
+    prompts = given or [bench.PROMPTS[i % len(bench.PROMPTS)] for i in range(args.prompts)]
+    with ExitStack() as stack, memory_errors("the benchmark holds each model twice"):
+        contenders = []
+        for name, choice in _choices(chosen).items():
+            engine = stack.enter_context(closing(Engine(pair, choice.build(pair))))
+            drifts = choice.rule != LOSSLESS
+            contenders.append(bench_contenders.ours(name, engine, args.temperature, drifts))
+        settings = engine.settings({"raw": args.raw})
+        ids = [engine.prepare(prompt, settings).sequence.ids for prompt in prompts]
+        batches = [ids[at : at + args.batch_size] for at in range(0, len(ids), args.batch_size)]
+        peers = bench_contenders.transformers_contenders(
+            pair, pair.dtype, args.temperature, args.batch_size
+        )
+        runs = bench.race(contenders + peers, batches, args.max_new_tokens, args.seed)
+        fastest_peer = max((runs[peer.name] for peer in peers), key=bench.speed)
+        rows = []
+        for contender in contenders + peers:
+            own = runs[contender.name]
+            drift = [
+                contender.kl(batch, args.max_new_tokens, args.seed + turn)
+                for turn, batch in enumerate(batches)
+                if contender.kl is not None
+            ]
+            known = [value for value in drift if value is not None]
+            rows.append(
+                bench.summarise(contender.name, own)
+                | {"kl": fmean(known) if known else None}
+                | {"over_plain": bench.ratio(own, runs["plain"])}
+                | {"over_transformers": bench.ratio(own, fastest_peer)}
+            )
+    return {"rows": rows, "machine": bench.machine(pair.device, engine.target.kernels)}
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    def times(ratio: dict[str, float]) -> str:
+        has_interval = "low" in ratio and ratio["low"] != ratio["high"]
+        interval = f" ({ratio['low']:.2f}-{ratio['high']:.2f})" if has_interval else ""
+        return f"{ratio['value']:.2f}×{interval}"
+
+    def number(name: str, form: str) -> str:
+        return "" if row[name] is None else format(row[name], form)
+
+    return [
+        row["name"],
+        f"{row['tokens_per_second']:.1f} ± {row['spread']:.1f}",
+        times(row["over_plain"]),
+        times(row["over_transformers"]),
+        number("acceptance", ".0%"),
+        number("tokens_per_round", ".2f"),
+        number("kl", ".4f"),
+    ]

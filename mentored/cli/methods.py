@@ -1,0 +1,122 @@
+"""Flags that choose a decoding method, and what a method's statistics say."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+from mentored.cli.decoding import drift_promise, load_pair, model_names
+from mentored.cli.warm_up import warm_up
+from mentored.spec.rules import parse_rule
+
+if TYPE_CHECKING:
+    from mentored.gpu_impl.engine.registry import MethodConfig
+    from mentored.gpu_impl.request.results import Stats
+
+_OPTIONS = (
+    *("particles", "ess_threshold", "fan_out", "saguaro_sampling", "fallback"),
+    *("worker", "worker_timeout", "draft_device", "draft_threads"),
+)
+
+
+def add_method_arguments(parser: argparse.ArgumentParser) -> None:
+    methods = ["plain", "speculative", "saguaro", "smc"]
+    parser.add_argument("--method", default="speculative", choices=methods)
+    smc = parser.add_argument_group("--method smc")
+    smc.add_argument("--particles", type=int, metavar="N", help="texts kept at once (default: 4)")
+    smc.add_argument(
+        "--ess-threshold",
+        type=float,
+        metavar="SHARE",
+        help="resample when the effective sample size is below this share of N (default: 0.5)",
+    )
+    saguaro = parser.add_argument_group("--method saguaro")
+    saguaro.add_argument(
+        "--fan-out",
+        type=_fan_out,
+        metavar="N[,N...]",
+        help="outcomes drafted ahead: a total, spread geometrically, or a count for each number"
+        " of kept drafts (default: 3 × (draft length + 1), or a third of that on one CPU)",
+    )
+    saguaro.add_argument(
+        "--saguaro-sampling",
+        type=float,
+        metavar="C",
+        help="scale the draft's likeliest tokens by C, for more hits (default: 1, which is off)",
+    )
+    saguaro.add_argument(
+        "--fallback",
+        choices=["auto", "draft", "random"],
+        help="what drafts after a miss (default: auto, the draft below the critical batch size)",
+    )
+    saguaro.add_argument(
+        "--worker",
+        choices=["local", "torchrun"],
+        help="who starts the draft's process (default: torchrun, if it started two)",
+    )
+    saguaro.add_argument(
+        "--worker-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="go on without a draft that is silent this long (default: 60)",
+    )
+    saguaro.add_argument(
+        "--draft-device", metavar="DEVICE", help="(default: the next GPU, else the target's device)"
+    )
+    saguaro.add_argument(
+        "--draft-threads", type=int, metavar="N", help="(default: a quarter of torch's threads)"
+    )
+
+
+def read_choice(args: argparse.Namespace) -> "MethodConfig":
+    """Saguaro's rank 1 under torchrun never returns from here: it drafts for rank 0, and exits."""
+    if args.rule is not None:
+        parse_rule(args.rule)  # a misspelt rule should not wait for torch to load
+    warm_up(model_names(args))
+    from mentored.gpu_impl.engine.registry import MethodConfig
+
+    options = {name: getattr(args, name) for name in _OPTIONS}
+    by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") == "2"
+    if args.method == "saguaro" and by_torchrun:
+        options["worker"] = args.worker or "torchrun"
+    length = "auto" if args.draft_length is None else args.draft_length
+    choice = MethodConfig.parse(args.method, args.rule, length, **options)
+    if options["worker"] == "torchrun" and os.environ.get("RANK") == "1":
+        choice.build(load_pair(args))  # before the command opens any of rank 0's files
+    return choice
+
+
+def summary(stats: "Stats", tokens: int, choice: "MethodConfig", greedy: bool) -> str:
+    """The line under a generated text."""
+    parts = [f"{tokens} tokens at {stats.tokens_per_second:.1f} a second"]
+    if choice.method == "smc":
+        parts.append(f"{stats.tokens_per_round:.1f} tokens a round")
+        return " · ".join([*parts, _smc_drift(stats, choice.options["particles"], greedy)])
+    if stats.acceptance is not None:
+        parts.append(
+            f"{stats.accepted} drafted tokens accepted ({stats.acceptance:.0%} of those judged),"
+            f" {stats.tokens_per_round:.1f} tokens a round"
+        )
+    if stats.hit_rate is not None:
+        parts.append(f"{stats.hit_rate:.0%} of rounds drafted ahead")
+    parts.append(f"{choice.rule}: {drift_promise(choice.rule, greedy)}")
+    if stats.kl is not None:
+        parts.append(f"measured KL {stats.kl:.2g}")
+    return " · ".join(parts)
+
+
+def _smc_drift(stats: "Stats", particles: int, greedy: bool) -> str:
+    if greedy:
+        return "the target's own greedy text"
+    if stats.kl_bound is None:
+        return f"{particles} particles: this run gives no bound on the drift"
+    return (
+        f"{particles} particles: −log Ẑ is {stats.kl_bound:.2g} nats a token,"
+        " and its mean over runs bounds the KL from the target"
+    )
+
+
+def _fan_out(text: str) -> int | list[int]:
+    try:
+        return [int(count) for count in text.split(",")] if "," in text else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("give a total, as in 15, or counts, as in 3,3,3") from None

@@ -1,0 +1,24 @@
+"""Flags that `train` and `tune` share: a file of prompts, and how to continue them."""
+
+import argparse
+from typing import Any
+
+from mentored.cli import decoding
+from mentored.spec.errors import MentoredError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--input", required=True, metavar="FILE", help="plain text, JSON Lines or a table"
+    )
+    decoding.add_model_arguments(parser)
+    decoding.add_sampling_arguments(parser, max_new_tokens=128, seed=0)
+
+
+def settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The sampling settings, checked before gigabytes are loaded."""
+    if decoding.model_names(args)[1] == "lookup":
+        raise MentoredError("this compares two models, so it cannot use lookup: give a --draft")
+    decoding.check_sampling(args, least_tokens=1)
+    names = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "raw"
+    return {name: getattr(args, name) for name in names}

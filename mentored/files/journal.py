@@ -1,0 +1,199 @@
+"""The results file of a batch, which a killed run resumes with nothing lost or repeated.
+
+    with Journal(output, source, settings) as journal:   # before loading models: it may refuse
+        bar = tqdm(total=journal.total, initial=journal.done)
+        for row in journal.pending():                     # PromptRow; row.index never changes
+            if row.error:
+                journal.record(row, {"error": row.error})
+            else:
+                journal.record(row, {"text": ...})        # at any time, in any order
+
+Each line is one JSON object: `version`, `index`, `id` (if the input has one), `prompt`, `answer`
+(likewise), the caller's fields, and `run`, which holds the settings and a digest of the prompts.
+There is no header line, so that pandas or jq sees one object per row.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, Self
+
+from mentored.files.atomic import check_writable
+from mentored.files.paths import PathLike, as_path, failure, same_file
+from mentored.files.prompts import PromptRow, read_prompts
+from mentored.spec.errors import MentoredError, shown
+
+VERSION = 1
+
+_LINE_START = b'{"version": %d, "index": ' % VERSION
+_MAX_LINE = 2**28
+_ADVICE = "Choose another output file, or delete this one to start again"
+
+
+class Journal:
+    """An open, locked results file for the prompts in `source`.
+
+    `settings` is any JSON mapping of what decides the results. Leave out what may change between
+    a run and its resumption, such as the batch size, or a seed that the user did not choose.
+    Opening raises `MentoredError`, with nothing changed, if `output` holds anything but results
+    of these prompts and settings, is the input, or is in use.
+
+    `total` counts the input's rows, `done` those recorded so far (earlier runs included), and
+    `failed` those of them recorded with an `error`. Memory is one bit a row.
+    """
+
+    def __init__(self, output: PathLike, source: PathLike, settings: Mapping[str, object]) -> None:
+        self._path, self._source = check_writable(output), source
+        if same_file(output, source):
+            raise MentoredError(f"{output} is the input file. Choose another output file")
+        for path in (self._path, as_path(source)):
+            if path.exists() and not path.is_file():
+                raise MentoredError(f"{path} must be a regular file, so that a run can resume")
+        self.total, digest = _survey(source)
+        self.done = self.failed = 0
+        self._run = {"prompts": digest, "settings": json.loads(json.dumps(dict(settings)))}
+        self._recorded = bytearray(self.total // 8 + 1)
+        self._is_new = not os.path.lexists(self._path)
+        try:
+            with ExitStack() as unless_refused:
+                self._file = unless_refused.enter_context(self._path.open("a+b", buffering=0))
+                self._lock()
+                self._resume()
+                unless_refused.pop_all()
+        except OSError as error:
+            raise failure("write", output, error) from None
+
+    def pending(self) -> Iterator[PromptRow]:
+        """Stream the rows that have no result yet, bad ones included."""
+        digest = hashlib.sha256()
+        for row in read_prompts(self._source):
+            digest.update(_identity(row))
+            if row.index >= self.total:
+                break
+            if not self.is_done(row.index):
+                yield row
+        if digest.hexdigest()[:16] != self._run["prompts"]:
+            raise MentoredError(f"{self._source} changed while it was being read")
+
+    def is_done(self, index: int) -> bool:
+        """Whether the row at `index` has its result."""
+        return bool(self._recorded[index // 8] >> index % 8 & 1)
+
+    def record(self, row: PromptRow, result: Mapping[str, object]) -> None:
+        """Append a row's result, which must be strict JSON. It is on the disk on return."""
+        if self.is_done(row.index):
+            raise RuntimeError(f"row {row.index} was recorded twice")
+        given = {"id": row.id, "prompt": row.prompt, "answer": row.answer}
+        entry: dict[str, object] = {"version": VERSION, "index": row.index}
+        entry |= {key: value for key, value in given.items() if value is not None}
+        line = json.dumps({**entry, **result, "run": self._run}, allow_nan=False)
+        unwritten = memoryview(line.encode() + b"\n")
+        try:
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            self._file.close()  # a later line would bury the torn one
+            raise failure("write", self._path, error) from None
+        self._mark(row.index, result)
+
+    def close(self) -> None:
+        """Release the file. One that this run made and never wrote to is removed."""
+        if self._is_new and not self.done and not self._file.closed:
+            with suppress(OSError):  # Windows keeps an open file
+                self._path.unlink()
+        self._file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _lock(self) -> None:
+        """The system drops the lock when the process ends, however it ends."""
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                self._file.seek(2**31 - 2)  # a locked byte cannot be read, so take a far one
+                msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise MentoredError(f"{self._path} is in use by another run") from None
+        except OSError:
+            pass  # some network file systems have no locks
+
+    def _resume(self) -> None:
+        """Check every line, and only then mend the last."""
+        with self._path.open("rb") as file:
+            sound, line = 0, b"\n"
+            for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), b""), 1):
+                try:
+                    entry = json.loads(line)
+                except (ValueError, RecursionError):
+                    entry = None
+                if entry is None and _is_torn(line, number):
+                    self._file.truncate(sound)
+                    return
+                if line.strip():
+                    self._mark(self._index_of(entry, number), entry)
+                sound += len(line)
+        if not line.endswith(b"\n"):
+            self._file.write(b"\n")
+
+    def _index_of(self, entry: Any, number: int) -> int:
+        run = entry.get("run") if isinstance(entry, dict) else None
+        if not isinstance(run, dict) or not isinstance(run.get("settings"), dict):
+            raise self._refusal(f"line {number} is not a result of mentored generate")
+        if entry.get("version") != VERSION:
+            raise self._refusal(f"it has version {shown(entry.get('version'))}, not {VERSION}")
+        if run.get("prompts") != self._run["prompts"]:
+            raise self._refusal(f"it was made from other prompts than those in {self._source}")
+        then, now = run["settings"], self._run["settings"]
+        if changes := [
+            f"{key} was {shown(then.get(key))} and is now {shown(now.get(key))}"
+            for key in {**then, **now}
+            if then.get(key) != now.get(key)
+        ]:
+            raise self._refusal(f"it was made with other settings ({'; '.join(changes)})")
+        index = entry.get("index")
+        if type(index) is not int or not 0 <= index < self.total or self.is_done(index):
+            raise self._refusal(f"line {number} has a wrong or repeated index")
+        return index
+
+    def _mark(self, index: int, result: Mapping[str, object]) -> None:
+        self._recorded[index // 8] |= 1 << index % 8
+        self.done += 1
+        self.failed += bool(result.get("error"))
+
+    def _refusal(self, reason: str) -> MentoredError:
+        return MentoredError(f"cannot add to {self._path}: {reason}. {_ADVICE}")
+
+
+def _survey(source: PathLike) -> tuple[int, str]:
+    """The number of rows, and a digest that saving the file another way does not change."""
+    digest, total, good, first_error = hashlib.sha256(), 0, 0, None
+    for row in read_prompts(source):
+        digest.update(_identity(row))
+        total, good, first_error = total + 1, good + (not row.error), first_error or row.error
+    if not good:
+        raise MentoredError(f"{source} has no usable row; {first_error}")
+    return total, digest.hexdigest()[:16]
+
+
+def _identity(row: PromptRow) -> bytes:
+    return json.dumps([row.id, row.prompt], sort_keys=True).encode()
+
+
+def _is_torn(line: bytes, number: int) -> bool:
+    """Whether a killed run left this line. After a power cut, a file can end in zeros."""
+    start = line.rstrip(b"\0")[: len(_LINE_START)]
+    ours = _LINE_START.startswith(start) and (bool(start) or number > 1)
+    return ours and not line.endswith(b"\n") and len(line) < _MAX_LINE

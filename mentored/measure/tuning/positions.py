@@ -1,0 +1,75 @@
+"""Scored positions, shrunk from a whole vocabulary to about 130 entries that serve every rule.
+
+A rule treats tokens with the same ratio p/q alike, so merging tokens of nearly equal ratio barely
+changes its acceptance or its KL. The likeliest tokens, and the one in the text, stay apart.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mentored.gpu_impl.verification.rules.dispatch import FloatRule, mentored_probs
+from mentored.gpu_impl.verification.rules.divergences import kl
+from mentored.spec.rules import Rule
+
+_APART = 32
+_BINS_PER_UNIT = 13  # of asinh(log ratio): finest where the clamps are
+_LAST_BIN = 46  # on each side; one more holds the tokens that a model rules out
+_NEGLIGIBLE = 1e-30  # float32 cannot follow a probability below this through a rule
+
+
+class Positions(NamedTuple):
+    draft: Tensor  # [N, W]; entry 0 is the token in the text
+    target: Tensor
+    weights: Tensor  # [N, heads]: each trained head's weight on the draft
+
+    @classmethod
+    def shrunk(cls, draft: Tensor, target: Tensor, tokens: Tensor, weights: Tensor) -> "Positions":
+        """From laws [N, V], and the tokens [N] that the text has there."""
+        sizes = torch.maximum(draft, target).scatter_(1, tokens[:, None], 2.0)
+        apart = sizes.topk(min(_APART, sizes.shape[1])).indices
+        ratios = (draft.log() - target.log()).nan_to_num_(0, math.inf, -math.inf)
+        bins = (ratios.asinh() * _BINS_PER_UNIT).round_().clamp_(-_LAST_BIN, _LAST_BIN)
+        bins = (bins + bins.sign() * ratios.isinf()).long() + (_APART + _LAST_BIN + 1)
+        places = torch.arange(apart.shape[1], device=apart.device).expand_as(apart)
+        bins.scatter_(1, apart, places)
+        empty = draft.new_zeros(len(draft), _APART + 2 * _LAST_BIN + 3)
+        laws = (empty.scatter_add(1, bins, law).cpu() for law in (draft, target))
+        p, q = (law / law.sum(-1, keepdim=True) for law in laws)
+        return cls(p, q, weights.cpu())
+
+    @classmethod
+    def joined(cls, parts: Sequence["Positions"]) -> "Positions":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+    def mentored(self, rules: Sequence[Rule]) -> Tensor:
+        """π [rules, N, W], by the decoder's own kernels. Heads come in the order of `weights`."""
+        heads = iter(self.weights.unbind(1))
+        laws = []
+        for rule in rules:
+            weight = None if rule.path is None else next(heads)
+            laws.append(mentored_probs(self.draft, self.target, FloatRule.of(rule), weight, False))
+        return torch.stack(laws)
+
+    def overlap(self, pi: Tensor) -> Tensor:
+        """The chance that a sampled draft is kept."""
+        return torch.minimum(self.draft, pi).sum(-1)
+
+    def agreement(self, pi: Tensor) -> Tensor:
+        """Whether a greedy draft is kept."""
+        return (pi[..., :_APART].argmax(-1) == self.draft[:, :_APART].argmax(-1)).float()
+
+    def drift(self, pi: Tensor) -> Tensor:
+        return kl(pi, self.target)
+
+    def expected_excess(self, pi: Tensor) -> Tensor:
+        """The mean log-loss under π, less the target's, of a token drawn from the target."""
+        terms = self.target * (self.target.log() - pi.log())
+        return torch.where(self.target > _NEGLIGIBLE, terms, 0).sum(-1).clamp(min=0)
+
+
+def cross_entropy(target: Tensor, law: Tensor) -> Tensor:
+    return -torch.where(target > _NEGLIGIBLE, target * law.log(), 0).sum(-1)

@@ -1,0 +1,54 @@
+"""A training run's state, in one file that is replaced whole after every step."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from mentored.files.atomic import write_bytes
+from mentored.gpu_impl.methods.diversed import DESCRIPTION, WEIGHTS, read_tensors
+from mentored.spec.errors import MentoredError, shown
+
+VERSION = 1
+NAME = "checkpoint.safetensors"
+
+
+class Checkpoint:
+    """`run` is whatever decides the result. Opening refuses a folder that holds another run."""
+
+    def __init__(self, folder: Path, run: Mapping[str, object], resume: bool) -> None:
+        self._path, self._about = folder / NAME, json.dumps({"version": VERSION, "run": dict(run)})
+        self.exists = self._path.exists()
+        if self.exists and not resume:
+            raise MentoredError(f"{folder} holds a run: add --resume, or choose another folder")
+        if not self.exists and any((folder / name).exists() for name in (WEIGHTS, DESCRIPTION)):
+            raise MentoredError(f"{folder} holds a head, and no {NAME}: choose another folder")
+        if self.exists:
+            self._require_same_run()
+
+    def save(self, state: dict[str, Tensor]) -> None:
+        write_bytes(self._path, safetensors.torch.save(state, {"mentored": self._about}))
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+        for name, tensor in read_tensors(self._path, shapes).items():
+            state[name].copy_(tensor)
+
+    def _require_same_run(self) -> None:
+        try:
+            with safe_open(self._path, "pt") as file:
+                about = json.loads(file.metadata()["mentored"])
+            version, earlier = about["version"], dict(about["run"])
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError):
+            raise MentoredError(f"{self._path} is damaged, or is not a checkpoint") from None
+        if version != VERSION:
+            raise MentoredError(f"{self._path} has version {shown(version)}, not {VERSION}")
+        for name, value in json.loads(self._about)["run"].items():
+            if earlier.get(name) != value:
+                raise MentoredError(
+                    f"cannot resume {self._path.parent}: its {name} was"
+                    f" {shown(earlier.get(name))}, and is now {shown(value)}"
+                )

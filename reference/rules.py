@@ -1,0 +1,71 @@
+"""Every token-level rule, as a map (draft, target) -> π."""
+
+from fractions import Fraction
+
+from mentored.reference.carving import carved, geometric_weights
+from mentored.reference.curve import Curve
+from mentored.reference.inputs import pair, precision
+from mentored.reference.numbers import DIGITS, ZERO, Vector, bits_for, normalised
+from mentored.reference.solution import Solution, residual, solution_of
+from mentored.spec.errors import MentoredError
+from mentored.spec.rules import Rule, parse_rule
+
+
+def mentor(draft: object, target: object, rule: object, *, digits: int = DIGITS) -> Vector:
+    """π as a decoder emits it: an acceptance that is out of reach gives the curve's end."""
+    rule = token_rule(rule)
+    p, q = pair(draft, target)
+    if rule.name == "acceptance":
+        reach = sum((mass for mass, allowed in zip(p, q, strict=True) if allowed), ZERO)
+        rule = Rule(rule.name, min(rule.value, reach))
+    return solve(p, q, rule, digits=digits).distribution
+
+
+def token_rule(rule: object) -> Rule:
+    rule = parse_rule(rule)
+    if rule.name == "diversed":
+        raise MentoredError(
+            "diversed takes its weight from a model's hidden states; use ensemble=w"
+        )
+    return rule
+
+
+def solve(draft: object, target: object, rule: object, *, digits: int = DIGITS) -> Solution:
+    """π with its acceptance, r and s. An acceptance that is out of reach is an error."""
+    rule, digits = token_rule(rule), precision(digits)
+    if rule.divergence is not None:
+        return Curve(draft, target, digits=digits).at_budget(rule.divergence, rule.value)
+    if rule.name == "odds":
+        return Curve(draft, target, digits=digits).at_odds(rule.value)
+    if rule.name == "acceptance":
+        return Curve(draft, target, digits=digits).at_acceptance(rule.value)
+    p, q = pair(draft, target)
+    if rule.name == "ensemble":
+        pi = _ensemble(p, q, rule.value)
+    elif rule.name == "lenience":
+        pi = _lenience(p, q, rule.value)
+    elif rule.alpha is not None:
+        pi = _boosted(p, q, rule.alpha, rule.value, bits_for(digits))
+    else:
+        pi = q
+    return solution_of(p, q, pi, digits)
+
+
+def _ensemble(draft: Vector, target: Vector, weight: Fraction) -> Vector:
+    allowed = [p if q else ZERO for p, q in zip(draft, target, strict=True)]
+    if not any(allowed):
+        return target
+    tokens = zip(normalised(allowed), target, strict=True)
+    return tuple(weight * p + (1 - weight) * q for p, q in tokens)
+
+
+def _lenience(draft: Vector, target: Vector, lenience: Fraction) -> Vector:
+    kept = [min(p, q / lenience) for p, q in zip(draft, target, strict=True)]
+    rejected = 1 - sum(kept)
+    return tuple(m + rejected * s for m, s in zip(kept, residual(draft, target), strict=True))
+
+
+def _boosted(draft: Vector, target: Vector, alpha: Fraction, budget: Fraction, bits: int) -> Vector:
+    if any(q and not p for p, q in zip(draft, target, strict=True)):
+        return carved(draft, target, target, budget)  # the tv clamp
+    return carved(draft, target, geometric_weights(draft, target, alpha, bits), budget)

@@ -1,0 +1,258 @@
+"""Every runner against transformers' uncached forward pass."""
+
+import copy
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mentored import MentoredError
+from mentored.gpu_impl.backends import selection
+from mentored.gpu_impl.backends.cpu import library
+from mentored.gpu_impl.backends.cpu.matrix import Arena, NativeLinear
+from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.models.general_runner import GeneralRunner
+from mentored.gpu_impl.models.linear import Packer
+from tests.gpu_impl.paths import AVX2, PATHS, needs_native, take
+from tests.gpu_impl.toys import saved, tiny
+
+CPU = torch.device("cpu")
+VOCABULARY = 37
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+YARN |= {"original_max_position_embeddings": 32}
+TUNED = [
+    ("llama", {}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3}),
+    ("llama", {"hidden_size": 128, "head_dim": 80, "intermediate_size": 64, "spread": 0.1}),
+    ("mistral", {"num_key_value_heads": 4, "tie_word_embeddings": True}),
+    ("qwen2", {"rope_parameters": YARN}),
+    ("qwen3", {"num_key_value_heads": 1}),
+]
+GENERAL = [
+    ("gpt2", {}),
+    ("gemma2", {}),
+    ("gemma3_text", {}),
+    ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+    ("llama", {"hidden_act": "gelu"}),
+    ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
+]
+
+
+def runner_of(model, device="cpu", dtype=None):
+    return Pair(model, None, device=device, dtype=dtype).target_runner()
+
+
+def logits_of(runner, ids):
+    return runner.extend([runner.admit()], runner.padded([ids]), [len(ids)]).logits[0].cpu()
+
+
+@torch.inference_mode()
+def exercise(runner, model):
+    """Ragged extensions, rewinds, forks and replaced rows, in a random order."""
+    chance, rows = random.Random(0), [(runner.admit(), []) for _ in range(3)]
+    for step in range(12):
+        counts = [chance.randint(index == 0, 7) for index in range(len(rows))]
+        new = [[chance.randrange(VOCABULARY) for _ in range(count)] for count in counts]
+        wanted = ("all", "last", "none")[step % 3]
+        scores = runner.extend([row for row, _ in rows], runner.padded(new), counts, wanted, True)
+        for index, ((row, ids), more) in enumerate(zip(rows, new, strict=True)):
+            ids += more
+            assert row.length == len(ids)
+            if count := {"all": len(more), "last": min(len(more), 1), "none": 0}[wanted]:
+                output = model(torch.tensor([ids]), use_cache=False, output_hidden_states=True)
+                for ours, theirs in zip(
+                    scores, (output.logits, output.hidden_states[-1]), strict=True
+                ):
+                    expected = theirs[0, -count:]
+                    torch.testing.assert_close(
+                        ours[index, :count].cpu(), expected, atol=2e-4, rtol=0
+                    )
+        row, ids = chance.choice(rows)
+        rows[chance.randrange(3)] = (row.fork(), list(ids)) if step % 4 else (runner.admit(), [])
+        row, ids = chance.choice(rows)
+        del ids[max(0, len(ids) - chance.randrange(6)) :]
+        row.rewind(len(ids))
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(("family", "options"), TUNED)
+def test_the_llama_family(family, options, path, monkeypatch):
+    model = tiny(family, VOCABULARY, **options)
+    runner = runner_of(model, take(path, monkeypatch))
+    assert isinstance(runner, GeneralRunner) == (path == "general")
+    exercise(runner, model)
+
+
+@pytest.mark.parametrize("path", ["native", "fbgemm", "torch"])
+@pytest.mark.parametrize(("family", "options"), GENERAL)
+def test_other_models_take_the_general_runner(family, options, path, monkeypatch):
+    model = tiny(family, VOCABULARY, **options)
+    runner = runner_of(model, take(path, monkeypatch))
+    assert isinstance(runner, GeneralRunner)
+    exercise(runner, model)
+
+
+@pytest.mark.parametrize("path", ["native", "fbgemm", "general"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sharded_16_bit_checkpoints_run_in_float32(path, dtype, monkeypatch, tmp_path):
+    model = tiny("qwen2", VOCABULARY, tie_word_embeddings=True).to(dtype)
+    model.save_pretrained(tmp_path, max_shard_size="10KB")
+    runner = runner_of(tmp_path, take(path, monkeypatch))
+    exercise(runner, AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
+
+
+@needs_native
+@pytest.mark.parametrize(("family", "options"), TUNED)
+def test_the_avx2_build(family, options, monkeypatch):
+    monkeypatch.setattr(library, "instruction_flags", lambda: AVX2)
+    model = tiny(family, VOCABULARY, **options)
+    exercise(runner_of(model), model)
+
+
+@needs_native
+@pytest.mark.parametrize("flags", [AVX2, None])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8, "dot"])
+def test_packed_products(dtype, flags):
+    kernels, dot = library.load(flags or library.instruction_flags()), dtype == "dot"
+    if dot and not kernels.has_bfloat16_dot():
+        pytest.skip("needs avx512_bf16")
+    torch.manual_seed(0)
+    for sizes, inputs in (([1], 1), ([70, 3], 45), ([64, 128], 96)):
+        parts = [(torch.randn(n, inputs) * 9).to(torch.bfloat16 if dot else dtype) for n in sizes]
+        weight, bias, x = torch.cat(parts).float(), torch.randn(sum(sizes)), torch.randn(27, inputs)
+        layer = NativeLinear(kernels, Arena(), parts, bias, dot=dot)
+        expected = (x.bfloat16().float() if dot else x) @ weight.T + bias
+        torch.testing.assert_close(layer(x), expected, atol=1e-3, rtol=0)
+        assert torch.equal(layer.unpacked(), weight)
+        for rows in range(27):  # a row's result is the same, bit for bit, in any batch
+            assert torch.equal(layer(x[:rows]), layer(x)[:rows])
+
+
+@pytest.mark.parametrize("path", ["native", "torch"])
+@torch.inference_mode()
+def test_the_cache_grows_and_forks_share_it(path, monkeypatch):
+    model, ids = tiny(vocabulary=VOCABULARY, context=700), [*range(VOCABULARY)] * 16
+    runner = runner_of(model, take(path, monkeypatch))
+    runner.prefill(row := runner.admit(), ids)
+    forks = [row.fork() for _ in range(5)]
+    logits = runner.extend(forks, runner.padded([[3]] * 5), [1] * 5).logits
+    expected = model(torch.tensor([[*ids, 3]])).logits[:, -1:].expand(5, -1, -1)
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+    assert runner._kv_cache.used == 1 + len(ids) + 5
+    del row, forks
+    runner.prefill(runner.admit(), [1, 2])
+    assert runner._kv_cache.used == 3
+
+
+@needs_native
+@torch.inference_mode()
+def test_a_prompt_reuses_the_start_of_the_one_before_and_no_bit_changes(monkeypatch):
+    model = tiny("mistral", VOCABULARY, context=700)
+    runner, fresh, start = runner_of(model), runner_of(model), [*range(VOCABULARY)] * 3
+    extend, read, rows = runner.extend, [], []
+
+    def counted(rows, tokens, counts, wanted):
+        if 36 in tokens[0, :1]:
+            raise KeyboardInterrupt
+        read.append(counts[0])
+        return extend(rows, tokens, counts, wanted)
+
+    monkeypatch.setattr(runner, "extend", counted)
+    for prompt, new in (
+        ([*start, 1, 2], len(start) + 2),
+        ([*start, 1, 3, 4], 2),
+        ([*start, 1, 3, 4], 0),
+        (start[:50], 0),
+        ([*start[:20], 36], None),
+        (start, len(start) - 20),
+        ([5, *start], len(start) + 1),
+    ):
+        read.clear()
+        if new is None:
+            with pytest.raises(KeyboardInterrupt):
+                runner.prefill(runner.admit(), prompt)
+            continue
+        runner.prefill(row := runner.admit(), prompt)
+        assert sum(read) == new
+        rows.append((row, prompt))
+    for row, prompt in rows:
+        logits = extend([row], runner.padded([[7]]), [1]).logits[0, 0]
+        assert torch.equal(logits, logits_of(fresh, [*prompt, 7])[-1])
+
+
+@pytest.mark.parametrize("path", PATHS)
+@torch.inference_mode()
+def test_a_rows_nan_stays_in_that_row(path, monkeypatch):
+    model = tiny(vocabulary=VOCABULARY)
+    model.model.embed_tokens.weight[5] = torch.nan
+    runner = runner_of(model, take(path, monkeypatch))
+    rows = [runner.admit(), runner.admit()]
+    logits = runner.extend(rows, runner.padded([[1, 5], [1, 2]]), [2, 2], "last").logits
+    assert logits[0].isnan().all()
+    assert logits[1].isfinite().all()
+
+
+@pytest.mark.parametrize("kernel", selection.KERNELS)
+@pytest.mark.parametrize("value", [1 + 2**-20, 2.0**20])
+def test_weights_that_float16_cannot_hold_are_not_rounded(kernel, value, monkeypatch):
+    monkeypatch.setenv("MENTORED_KERNELS", kernel)
+    layer = Packer(CPU, torch.float32, None)([torch.tensor([[1.0], [value]])])
+    assert layer(torch.ones(1, 1)).tolist() == [[1.0, value]]
+
+
+def test_kernels_fall_back_one_by_one(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))  # no compiler
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    has_fbgemm = "fbgemm" in torch.backends.quantized.supported_engines
+    assert selection.choose_kernel(CPU) == ("fbgemm" if has_fbgemm else "torch")
+    with pytest.raises(MentoredError, match="int8 needs"):
+        runner_of(tiny(), dtype="int8")
+    monkeypatch.setattr(torch.ops.quantized, "linear_prepack_fp16", torch.ops.aten.relu)
+    assert selection.choose_kernel(CPU) == "torch"
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_users_model_is_not_altered(family, dtype):
+    model = tiny(family, VOCABULARY).bfloat16().train()
+    before, modules = copy.deepcopy(model.state_dict()), list(model.modules())
+    logits_of(runner_of(model, dtype=dtype), [1, 2, 3])
+    assert list(model.modules()) == modules
+    assert all(module.training for module in modules)
+    assert all(weight.requires_grad for weight in model.parameters())
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_users_hooks_still_run():
+    model = tiny(vocabulary=VOCABULARY)
+    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, __, output: -output)
+    exercise(runner_of(model), model)
+    with pytest.raises(MentoredError, match="only run as it is"):
+        runner_of(model, dtype="float16")
+
+
+def test_a_model_too_large_for_its_device_is_spread(tmp_path, monkeypatch):
+    monkeypatch.setattr("mentored.gpu_impl.loading.runners.fits_on_device", lambda *_: False)
+    model = tiny(vocabulary=VOCABULARY)
+    runner = runner_of(saved(model, tmp_path))
+    assert isinstance(runner, GeneralRunner)
+    exercise(runner, model)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("path", ["native", "fbgemm", "torch", PATHS[-1]])
+@torch.inference_mode()
+def test_real_smollm2_logits_are_within_1e_3_of_transformers(path, monkeypatch):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    chat = [{"role": "user", "content": "Why is the sky blue? Answer in one sentence."}]
+    ids = AutoTokenizer.from_pretrained(name).apply_chat_template(chat)["input_ids"]
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    runner = runner_of(name, take(path, monkeypatch), "float32" if path == "cuda" else None)
+    assert not isinstance(runner, GeneralRunner)
+    expected = model(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(logits_of(runner, ids), expected, atol=1e-3, rtol=0)

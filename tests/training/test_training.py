@@ -1,0 +1,53 @@
+from fractions import Fraction
+
+import pytest
+import torch
+
+from mentored import MentoredError
+from mentored.files.prompts import PromptRow
+from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.methods.lockstep import Lockstep
+from mentored.reference.diversed import static_ensemble
+from mentored.training.examples import split
+from mentored.training.rewards import Reward
+from mentored.training.rollouts import Example, Task, constant
+from mentored.training.trainer import objective
+from tests.gpu_impl import toys
+
+P, Q = [0.5, 0.3, 0.15, 0.05], [0.1, 0.2, 0.3, 0.4]
+
+
+def test_the_gradient_is_the_oracles():
+    lockstep = Lockstep(Pair(toys.constant(Q), toys.constant(P)))
+    settings = lockstep.settings({"max_new_tokens": 1, "temperature": 1, "seed": 0})
+    task = Task(lockstep, settings, Reward("none", lambda text, answer: 0))
+    batch = task.roll_out([Example([0], None)] * 20, [lockstep.read([0])] * 20, constant(0.2), 0)
+    logits = torch.full((20,), 0.2).logit().requires_grad_()
+    objective(logits, batch, torch.full((20,), 3.0), 2).backward()
+    exact = static_ensemble(*([str(x) for x in law] for law in (P, Q)), Fraction(1, 5))
+    tokens = [round(10 * chance) - 1 for chance in batch.by_target.tolist()]
+    assert set(tokens) == {0, 1, 2, 3}
+    expected = [float(3 * exact.score[token] + 2 * exact.acceptance_slope) / 20 for token in tokens]
+    assert logits.grad.tolist() == pytest.approx(expected, abs=1e-6)
+    assert batch.acceptance.tolist() == pytest.approx([3 / 5] * 20, abs=1e-6)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_prompts_that_share_a_start_are_scored_as_if_alone(family):
+    draft, target = toys.tiny(family, 5, seed=1), toys.tiny(family, 7, seed=2)
+    lockstep = Lockstep(Pair(target, draft))
+    for prompt in ([1, 2, 3, 4, 0], [1, 2, 4, 4], [1, 2], [3], [1, 2, 3, 4, 0, 1, 1]):
+        scores = lockstep.score([lockstep.read(prompt)], [prompt[-1:]])
+        for model, found in zip((draft, target), scores, strict=True):
+            expected = model(torch.tensor([prompt])).logits[0, -1].detach()
+            assert torch.allclose(found.logits[0, 0, : len(expected)], expected, atol=1e-4)
+        assert scores[0].logits[0, 0, 5:].tolist() == [-torch.inf] * 2
+
+
+def test_a_repeated_prompt_is_never_on_both_sides():
+    rows = [PromptRow(index, index + 1, f"prompt {index % 10}") for index in range(30)]
+    training, held_out = split(rows, None, 0)
+    assert (len(training), len(held_out)) == (24, 2)
+    assert not {row.prompt for row in training} & {row.prompt for row in held_out}
+    with pytest.raises(MentoredError, match="none to train on"):
+        split(rows, 10, 0)
