@@ -50,7 +50,7 @@ def pass_on(runner: Runner[Any], row: Any, tokens: int) -> Callable[[], object]:
 
 def primed(runner: Runner[Any], length: int) -> Any:
     # Each length has its own text, or part of it would be taken from the one read before.
-    runner.prefill(row := runner.admit(length + 16), range(length, 2 * length))
+    runner.prefill(row := runner.admit(), range(length, 2 * length))
     return row
 
 

@@ -40,6 +40,9 @@ class _Path:
     def fork(self) -> "_Path":
         return _Path(list(self.texts))
 
+    def release(self) -> None:
+        self.rewind(0)
+
     def follow(self, ids: list[int], scored: bool) -> list[int]:
         """Go along `ids` as far as they are known, and return the rest."""
         for place, token in enumerate(ids):
@@ -55,7 +58,7 @@ class Remembering(Runner[_Path]):
         self._model, self.info = model, model.info
         self._root = _Text(model.admit(), 0)
 
-    def admit(self, expected_length: int = 0) -> _Path:
+    def admit(self, ids: Sequence[int] = ()) -> _Path:
         return _Path([self._root])
 
     def forget(self) -> None:

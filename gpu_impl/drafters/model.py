@@ -31,8 +31,7 @@ class ModelDrafter(Drafter):
 
     def start(self, sequence: Sequence) -> None:
         fits = self.room(sequence) > 0
-        expected = min(sequence.expected_length, self.runner.info.context)
-        self._rows[sequence] = row = self.runner.admit(expected if fits else 0)
+        self._rows[sequence] = row = self.runner.admit()
         if fits:
             self.runner.prefill(row, self._known(sequence.ids[:-1]))
 

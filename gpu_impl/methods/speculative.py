@@ -49,7 +49,7 @@ class Speculative:
         }
 
     def start(self, sequence: Sequence) -> None:
-        self._rows[sequence] = row = self._target.admit(sequence.expected_length)
+        self._rows[sequence] = row = self._target.admit()
         if self._drafter is not None:
             self._drafter.start(sequence)
         self._target.prefill(row, sequence.ids[:-1])

@@ -30,6 +30,9 @@ class GeneralRow:
     def fork(self) -> "GeneralRow":
         return GeneralRow(self.entries, self.length)
 
+    def release(self) -> None:
+        self.entries, self.length = [], 0
+
 
 class GeneralRunner(Runner[GeneralRow]):
     """Pads rows on the left for each pass, as `generate` does.
@@ -52,9 +55,10 @@ class GeneralRunner(Runner[GeneralRow]):
             device,
             cost,
             kernels,
+            _cache_bytes(config, model.dtype),
         )
 
-    def admit(self, expected_length: int = 0) -> GeneralRow:
+    def admit(self, ids: Sequence[int] = ()) -> GeneralRow:
         return GeneralRow([], 0)
 
     def extend(
@@ -154,6 +158,14 @@ def require_rewindable(model: Any) -> None:
             f"{name} keeps a state that cannot be rewound after a rejected draft (a recurrent"
             " layer, or no key-value cache), so it cannot be used"
         )
+
+
+def _cache_bytes(config: Any, dtype: torch.dtype) -> int:
+    """An estimate: a pass copies the entries that it joins, so each is counted twice."""
+    heads = getattr(config, "num_attention_heads", 1)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int(4 * getattr(config, "num_hidden_layers", 1) * kv_heads * head_size * dtype.itemsize)
 
 
 def _context(config: Any) -> int:

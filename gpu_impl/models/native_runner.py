@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -11,17 +11,18 @@ from torch.nn.functional import pad
 
 from mentored.gpu_impl.backends.cpu import library
 from mentored.gpu_impl.backends.cpu.matrix import round_up
-from mentored.gpu_impl.models.kv_cache import KVCache, SlotRow
+from mentored.gpu_impl.models.kv_cache import SlotRow, SlotRunner
 from mentored.gpu_impl.models.linear import Packer
-from mentored.gpu_impl.models.runner import ModelInfo, Runner, Scores, Wanted, wanted_places
+from mentored.gpu_impl.models.runner import ModelInfo, Scores, Wanted, wanted_places
 from mentored.gpu_impl.models.weights import ModelWeights, Projection
 
 _CALL_SECONDS = 3e-4
 _LAYER_SECONDS = 3e-5
 
 
-class NativeRunner(Runner[SlotRow]):
+class NativeRunner(SlotRunner):
     def __init__(self, weights: ModelWeights, packer: Packer, progress: Callable[[], object]):
+        super().__init__()
         assert packer.native is not None
         self._kernels, self._packer = packer.native, packer
         self._shape = shape = weights.shape
@@ -47,8 +48,6 @@ class NativeRunner(Runner[SlotRow]):
             epsilon=shape.epsilon,
             rotary_scale=weights.rotary_scale,
         )
-        self._kv_cache = KVCache()
-        self._last_prompt: tuple[Sequence[int], SlotRow] = (), self._kv_cache.admit(0)
         self._caches = [self._new_cache(0) for _ in shape.windows]
         cost = packer.cost(_CALL_SECONDS + _LAYER_SECONDS * len(self._layers))
         self.info = ModelInfo(
@@ -58,26 +57,9 @@ class NativeRunner(Runner[SlotRow]):
             packer.device,
             cost,
             packer.describe(),
+            cache_bytes=len(self._caches) * self._new_cache(1).nbytes,
             skips_padding=True,
         )
-
-    def admit(self, expected_length: int = 0) -> SlotRow:
-        return self._kv_cache.admit(expected_length)
-
-    def prefill(self, row: SlotRow, ids: Sequence[int]) -> None:
-        """A new row takes over what it shares with the prompt before it, such as a system message.
-
-        No result depends on that: these kernels give a token the same bits in any pass.
-        """
-        if row.length:
-            return super().prefill(row, ids)
-        known, cached = self._last_prompt
-        pairs = zip(known[: cached.length], ids, strict=False)
-        cached.rewind(sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        row.slots = cached.slots
-        super().prefill(row, ids[row.length :])
-        self._last_prompt = tuple(ids), row.fork()
-        return None
 
     def extend(
         self,
@@ -90,9 +72,9 @@ class NativeRunner(Runner[SlotRow]):
         width = tokens.shape[1]
         if not any(counts) or not all(0 <= count <= width for count in counts):
             raise IndexError(f"counts {counts} do not fit {width} tokens")
-        filled = self._kv_cache.used
-        self._kv_cache.grow(rows, counts)
-        if self._kv_cache.used > self._model.capacity:
+        filled = self.kv_cache.used
+        where = self.kv_cache.grow(rows, counts)
+        if self.kv_cache.used > self._model.capacity:
             self._grow_caches(filled)
         new = tokens.flatten()
         if min(counts) < width:
@@ -107,8 +89,8 @@ class NativeRunner(Runner[SlotRow]):
         logits = x.new_empty(len(picks), self._head.matrix.outputs)
         batch = (library.Row * len(rows))(
             *(
-                library.Row(row.slots.ctypes.data, row.length, count)
-                for row, count in zip(rows, counts, strict=True)
+                library.Row(slots.ctypes.data, length, count)
+                for slots, length, count in zip(*where, strict=True)
             )
         )
         status = self._kernels.llama(
@@ -151,7 +133,7 @@ class NativeRunner(Runner[SlotRow]):
         return torch.empty(size, dtype=torch.float32)
 
     def _grow_caches(self, filled: int) -> None:
-        capacity = self._kv_cache.capacity()
+        capacity = self.kv_cache.capacity()
         self._model.capacity = 0  # if this is interrupted, the next call takes it up again
         for index, old in enumerate(self._caches):
             new, kept = self._new_cache(capacity), min(filled, old.shape[2])

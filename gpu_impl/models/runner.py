@@ -12,11 +12,12 @@ from mentored.gpu_impl.models.costs import Cost
 
 Wanted = Literal["all", "last", "none"]
 
-_READ_CHUNK = 96  # tokens; bounds both the activations' memory and the wait after Ctrl-C
+# Tokens of a prompt in one pass. It bounds the activations' memory, and other requests' wait.
+_CPU_CHUNK, _GPU_CHUNK = 192, 4096
 
 
 class CacheRow(Protocol):
-    """One sequence's part of a cache. Dropping the last reference to it frees that part."""
+    """One sequence's part of a cache, which it holds until it is released."""
 
     @property
     def length(self) -> int: ...
@@ -26,6 +27,9 @@ class CacheRow(Protocol):
 
     def fork(self) -> Self:
         """An independent row with the same tokens, which are shared and not copied."""
+
+    def release(self) -> None:
+        """Give the cache back. A second call does nothing."""
 
 
 RowT = TypeVar("RowT", bound=CacheRow)
@@ -48,7 +52,12 @@ class ModelInfo:
     device: torch.device
     cost: Cost
     kernels: str  # for people to read
+    cache_bytes: int  # of keys and values, for one token
     skips_padding: bool = False  # else every row of a pass costs as much as its longest
+
+    @property
+    def prefill_chunk(self) -> int:
+        return _CPU_CHUNK if self.device.type == "cpu" else _GPU_CHUNK
 
 
 class Runner(ABC, Generic[RowT]):
@@ -57,8 +66,16 @@ class Runner(ABC, Generic[RowT]):
     info: ModelInfo
 
     @abstractmethod
-    def admit(self, expected_length: int = 0) -> RowT:
-        """A new, empty row, with room set aside for the length that it is likely to reach."""
+    def admit(self, ids: Sequence[int] = ()) -> RowT:
+        """A new row, which already holds as much of the start of `ids` as is remembered."""
+
+    def remember(self, row: RowT, ids: Sequence[int]) -> None:
+        """Keep what `row` holds, which is the start of `ids`, for later rows that share it."""
+        return
+
+    def bound(self, tokens: int) -> None:
+        """Never cache more than this many tokens. It is called before any pass."""
+        return
 
     @abstractmethod
     def extend(
@@ -77,8 +94,8 @@ class Runner(ABC, Generic[RowT]):
 
     def prefill(self, row: RowT, ids: Sequence[int]) -> None:
         """Append any number of tokens to one row, without scoring them."""
-        for start in range(0, len(ids), _READ_CHUNK):
-            chunk = ids[start : start + _READ_CHUNK]
+        for start in range(0, len(ids), self.info.prefill_chunk):
+            chunk = ids[start : start + self.info.prefill_chunk]
             self.extend([row], self.padded([chunk]), [len(chunk)], "none")
 
     def padded(self, ids: Sequence[Sequence[int]]) -> Tensor:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from mentored.gpu_impl.backends.graphs import Execution, Graphed
-from mentored.gpu_impl.models.kv_cache import KVCache, SlotRow, bucket
+from mentored.gpu_impl.models.kv_cache import SlotRow, SlotRunner, bucket
 from mentored.gpu_impl.models.linear import Linear, Packer
-from mentored.gpu_impl.models.runner import ModelInfo, Runner, Scores, Wanted, upload, wanted_places
+from mentored.gpu_impl.models.runner import ModelInfo, Scores, Wanted, upload, wanted_places
 from mentored.gpu_impl.models.weights import ModelWeights
 
 _UNSEEN = 2**31 - 1  # the position of a slot that is not in the row
@@ -26,7 +26,7 @@ class _Layer(NamedTuple):
     norms: list[Tensor]
 
 
-class TorchRunner(Runner[SlotRow]):
+class TorchRunner(SlotRunner):
     """Every row attends to the whole pool through a mask, so no key or value is ever gathered."""
 
     def __init__(
@@ -36,6 +36,7 @@ class TorchRunner(Runner[SlotRow]):
         progress: Callable[[], object],
         execution: Execution,
     ) -> None:
+        super().__init__()
         self._shape = shape = weights.shape
         device, self._dtype, self._static = packer.device, packer.arithmetic, execution.static
         embedding = weights.embedding()
@@ -51,17 +52,23 @@ class TorchRunner(Runner[SlotRow]):
         self._norm = packer.floats(weights.final_norm())
         self._frequencies = weights.frequencies.to(device)
         self._rotary_scale = weights.rotary_scale
-        self._kv_cache = KVCache()
         size = 2, shape.kv_heads, 0, shape.head_size
         self._caches = [torch.zeros(size, dtype=self._dtype, device=device) for _ in shape.windows]
         self._graphed = Graphed(self._forward, execution)
         cost = packer.cost(_LAYER_SECONDS.get(device.type, 4e-4) * len(self._layers))
         self.info = ModelInfo(
-            shape.vocabulary, weights.context, shape.hidden, device, cost, packer.describe()
+            shape.vocabulary,
+            weights.context,
+            shape.hidden,
+            device,
+            cost,
+            packer.describe(),
+            cache_bytes=len(self._caches)
+            * 2
+            * shape.kv_heads
+            * shape.head_size
+            * self._dtype.itemsize,
         )
-
-    def admit(self, expected_length: int = 0) -> SlotRow:
-        return self._kv_cache.admit(expected_length)
 
     def extend(
         self,
@@ -71,19 +78,15 @@ class TorchRunner(Runner[SlotRow]):
         wanted: Wanted = "all",
         hidden: bool = False,
     ) -> Scores:
-        self._kv_cache.grow(rows, counts)
-        if self._kv_cache.used > self._caches[-1].shape[2]:
+        where = self.kv_cache.grow(rows, counts)
+        if self.kv_cache.used > self._caches[-1].shape[2]:
             self._grow_caches()
         width = tokens.shape[1]
-        span = bucket(self._kv_cache.used) if self._static else self._kv_cache.used
+        span = bucket(self.kv_cache.used) if self._static else self.kv_cache.used
         held = np.full((len(rows), span), _UNSEEN, np.int32)
-        written = np.full(tokens.shape, KVCache.SCRATCH)
-        positions = np.empty(tokens.shape, np.int64)
-        for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
-            start = row.length - count
+        for index, row in enumerate(rows):
             held[index, row.slots] = np.arange(row.length)
-            written[index, :count] = row.slots[start:]
-            positions[index] = np.minimum(start + np.arange(width), row.length - 1)
+        positions, written = where.positions(width), where.written(width)
         places = wanted_places(counts, width, wanted)
         inputs = (upload(values, self.info.device) for values in (positions, written, held, places))
         # Prompts come in every length, and are read too seldom to deserve graphs.
@@ -139,6 +142,6 @@ class TorchRunner(Runner[SlotRow]):
 
     def _grow_caches(self) -> None:
         self._graphed.forget()  # its graphs hold the old addresses
-        capacity = self._kv_cache.capacity()
+        capacity = self.kv_cache.capacity()
         for index, old in enumerate(self._caches):
             self._caches[index] = functional.pad(old, (0, 0, 0, capacity - old.shape[2]))

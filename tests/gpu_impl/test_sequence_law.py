@@ -106,8 +106,8 @@ def residual_from_the_target(decoder, monkeypatch):
 
 
 def rewound_by_one_too_few(decoder, monkeypatch):
-    rewind, pool = SlotRow.rewind, decoder._engine._method._target._kv_cache
-    monkeypatch.setattr(SlotRow, "rewind", lambda row, n: rewind(row, n + (row._kv_cache is pool)))
+    rewind, pool = SlotRow.rewind, decoder._engine._method._target.kv_cache
+    monkeypatch.setattr(SlotRow, "rewind", lambda row, n: rewind(row, n + (row.cache is pool)))
 
 
 @pytest.mark.parametrize("rule", ["lossless", "odds=3"])

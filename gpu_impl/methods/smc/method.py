@@ -78,7 +78,7 @@ class Smc:
             sampling=Sampling(sequence.sampling.temperature),
             processor=None if sequence.settings.get("logits_processor") else sequence.processor,
         )
-        root = _Particle(text, self._target.admit(sequence.expected_length), [])
+        root = _Particle(text, self._target.admit(), [])
         self._drafter.start(text)
         self._target.prefill(root.row, sequence.ids[:-1])
         particles = [root, *(self._fork(root) for _ in range(self._count - 1))]

@@ -193,7 +193,7 @@ def test_the_prompt_is_read_once_and_a_round_is_one_pass(wider, monkeypatch):
 
     def counted(rows, tokens, counts, *options):
         scores = extend(rows, tokens, counts, *options)
-        passes.append((list(counts), target._kv_cache.used))
+        passes.append((list(counts), target.kv_cache.used))
         return scores
 
     monkeypatch.setattr(target, "extend", counted)

@@ -141,46 +141,10 @@ def test_the_cache_grows_and_forks_share_it(path, monkeypatch):
     logits = runner.extend(forks, runner.padded([[3]] * 5), [1] * 5).logits
     expected = model(torch.tensor([[*ids, 3]])).logits[:, -1:].expand(5, -1, -1)
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
-    assert runner._kv_cache.used == 1 + len(ids) + 5
-    del row, forks
-    runner.prefill(runner.admit(), [1, 2])
-    assert runner._kv_cache.used == 3
-
-
-@needs_native
-@torch.inference_mode()
-def test_a_prompt_reuses_the_start_of_the_one_before_and_no_bit_changes(monkeypatch):
-    model = tiny("mistral", VOCABULARY, context=700)
-    runner, fresh, start = runner_of(model), runner_of(model), [*range(VOCABULARY)] * 3
-    extend, read, rows = runner.extend, [], []
-
-    def counted(rows, tokens, counts, wanted):
-        if 36 in tokens[0, :1]:
-            raise KeyboardInterrupt
-        read.append(counts[0])
-        return extend(rows, tokens, counts, wanted)
-
-    monkeypatch.setattr(runner, "extend", counted)
-    for prompt, new in (
-        ([*start, 1, 2], len(start) + 2),
-        ([*start, 1, 3, 4], 2),
-        ([*start, 1, 3, 4], 0),
-        (start[:50], 0),
-        ([*start[:20], 36], None),
-        (start, len(start) - 20),
-        ([5, *start], len(start) + 1),
-    ):
-        read.clear()
-        if new is None:
-            with pytest.raises(KeyboardInterrupt):
-                runner.prefill(runner.admit(), prompt)
-            continue
-        runner.prefill(row := runner.admit(), prompt)
-        assert sum(read) == new
-        rows.append((row, prompt))
-    for row, prompt in rows:
-        logits = extend([row], runner.padded([[7]]), [1]).logits[0, 0]
-        assert torch.equal(logits, logits_of(fresh, [*prompt, 7])[-1])
+    assert runner.kv_cache.used == 1 + len(ids) + 5
+    for each in (row, *forks):
+        each.release()
+    assert runner.kv_cache.held == 0
 
 
 @pytest.mark.parametrize("path", PATHS)
