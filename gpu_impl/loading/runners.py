@@ -103,7 +103,8 @@ def _measure(tensors: Mapping[str, Tensor]) -> tuple[torch.dtype, int]:
 
 
 def _is_stock(source: Source) -> bool:
-    expected = families.ARCHITECTURES.get(source.config.model_type)
+    family = families.FAMILIES.get(source.config.model_type)
+    expected = family and family.model_class
     if source.loaded is None:
         return (source.config.architectures or [expected]) == [expected]
     homes = ("transformers.", "torch.nn.")

@@ -1,91 +1,221 @@
-"""Which models the tuned runners fully support."""
+"""Which models the tuned runners fully support, and how each family differs from Llama."""
 
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from mentored.gpu_impl.models.architecture import Architecture
+from mentored.gpu_impl.models.architecture import Activation, Architecture
+from mentored.gpu_impl.models.positions import (
+    FIXED_ROTARY,
+    context_length,
+    rotary_of,
+    rotary_parameters,
+)
 
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-_FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the others change with the length
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+FINAL_NORM = "model.norm.weight"
+
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_TWO_NORMS = {"before_attention": "input_layernorm", "before_mlp": "post_attention_layernorm"}
+_FOUR_NORMS = {
+    "before_attention": "input_layernorm",
+    "after_attention": "post_attention_layernorm",
+    "before_mlp": "pre_feedforward_layernorm",
+    "after_mlp": "post_feedforward_layernorm",
+}
+_HEAD_NORMS = {"query": "self_attn.q_norm", "key": "self_attn.k_norm"}
+
+
+@dataclass(frozen=True)
+class Family:
+    """A setting that is None is one that the family's code ignores, whatever its config says."""
+
+    model_class: str
+    norms: Mapping[str, str]  # a field of `weights.Norms`, and its module in a layer
+    windows: Literal["none", "all", "by layer type"] = "none"
+    # The names of settings in the config:
+    activation: str = "hidden_act"
+    attention_bias: str | None = None
+    mlp_bias: str | None = None
+    query_scalar: str | None = None
+    attention_cap: str | None = None
+    logit_cap: str | None = None
+    # Habits:
+    qkv_bias: bool = False  # always there
+    fused: bool = False  # q, k and v are stored as one matrix, and so are gate and up
+    partial_rotary: bool = False
+    norm_offset: float = 0.0  # a norm multiplies by this plus its weight
+    scales_embedding: bool = False  # by the square root of the hidden size
+
+
+FAMILIES = {
+    "llama": Family(
+        "LlamaForCausalLM", _TWO_NORMS, attention_bias="attention_bias", mlp_bias="mlp_bias"
+    ),
+    "mistral": Family("MistralForCausalLM", _TWO_NORMS, "all"),
+    "qwen2": Family("Qwen2ForCausalLM", _TWO_NORMS, "by layer type", qkv_bias=True),
+    "qwen3": Family(
+        "Qwen3ForCausalLM",
+        _TWO_NORMS | _HEAD_NORMS,
+        "by layer type",
+        attention_bias="attention_bias",
+    ),
+    "phi3": Family("Phi3ForCausalLM", _TWO_NORMS, "all", fused=True, partial_rotary=True),
+    "gemma": Family(
+        "GemmaForCausalLM",
+        _TWO_NORMS,
+        attention_bias="attention_bias",
+        norm_offset=1.0,
+        scales_embedding=True,
+    ),
+    "gemma2": Family(
+        "Gemma2ForCausalLM",
+        _FOUR_NORMS,
+        "by layer type",
+        activation="hidden_activation",
+        attention_bias="attention_bias",
+        query_scalar="query_pre_attn_scalar",
+        attention_cap="attn_logit_softcapping",
+        logit_cap="final_logit_softcapping",
+        norm_offset=1.0,
+        scales_embedding=True,
+    ),
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        _FOUR_NORMS | _HEAD_NORMS,
+        "by layer type",
+        activation="hidden_activation",
+        attention_bias="attention_bias",
+        query_scalar="query_pre_attn_scalar",
+        logit_cap="final_logit_softcapping",
+        norm_offset=1.0,
+        scales_embedding=True,
+    ),
+}
+ENABLED = {"llama", "mistral", "qwen2", "qwen3"}
 
 
 def is_supported(config: Any, names: set[str]) -> bool:
     """Whether the configuration, and exactly these weights, are what the tuned runners compute."""
-    if config.model_type not in ARCHITECTURES:
+    if config.model_type not in ENABLED or not is_tuned_design(config):
         return False
-    rotary, shape = config.rope_parameters, architecture_of(config)
-    kinds = set(getattr(config, "layer_types", None) or ())
     extra = {name for name in names if name.endswith("rotary_emb.inv_freq")}
+    has_head = HEAD in names or config.tie_word_embeddings
+    return has_head and names - extra - {HEAD} == expected_shapes(config).keys() - {HEAD}
+
+
+def is_tuned_design(config: Any) -> bool:
+    family = FAMILIES.get(config.model_type)
+    if family is None:
+        return False
+    layer_types = set(getattr(config, "layer_types", None) or [_FULL])
+    rotaries = [rotary_parameters(config, layer_type) for layer_type in layer_types]
     return (
-        config.hidden_act == "silu"
+        getattr(config, family.activation) in _ACTIVATIONS
         and getattr(config, "quantization_config", None) is None
         and getattr(config, "is_causal", True)
-        and rotary.get("rope_type") in _FIXED_ROTARY
-        and rotary.get("partial_rotary_factor", 1) == 1
-        and kinds <= {"full_attention", "sliding_attention"}
-        and shape.head_size % 2 == 0
-        and shape.heads % shape.kv_heads == 0
-        and len(shape.windows) > 0
-        and (HEAD in names or config.tie_word_embeddings)
-        and names - extra - {HEAD} == expected_shapes(config).keys() - {HEAD}
+        and not getattr(config, "use_bidirectional_attention", False)
+        and layer_types <= {_FULL, _SLIDING}
+        and all(rotary.get("rope_type") in FIXED_ROTARY for rotary in rotaries)
+        and (family.partial_rotary or all(r.get("partial_rotary_factor", 1) == 1 for r in rotaries))
+        and _head_size(config) % 2 == 0
+        and config.num_attention_heads % config.num_key_value_heads == 0
+        and config.num_hidden_layers > 0
     )
 
 
 def architecture_of(config: Any) -> Architecture:
-    layers, window = config.num_hidden_layers, getattr(config, "sliding_window", None) or 0
-    if config.model_type.startswith("qwen"):
-        windows = [window * (kind == "sliding_attention") for kind in config.layer_types[:layers]]
-    else:
-        windows = [window * (config.model_type == "mistral")] * layers
+    family, head_size = FAMILIES[config.model_type], _head_size(config)
+    layer_types = _layer_types(config, family)
+    window = getattr(config, "sliding_window", None) or 0
+    rotaries = {kind: rotary_of(config, kind, head_size) for kind in set(layer_types)}
+    # A model that the user loaded with SDPA applies no cap to its scores, so neither may we.
+    caps_scores = config._attn_implementation != "sdpa"
     return Architecture(
-        config.vocab_size,
-        config.hidden_size,
-        config.intermediate_size,
-        config.num_attention_heads,
-        config.num_key_value_heads,
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        config.rms_norm_eps,
-        tuple(windows),
+        vocabulary=config.vocab_size,
+        context=context_length(config),
+        hidden=config.hidden_size,
+        intermediate=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=head_size,
+        epsilon=config.rms_norm_eps,
+        windows=tuple(window if kind == _SLIDING else 0 for kind in layer_types),
+        rotaries=tuple(rotaries[kind] for kind in layer_types),
+        activation=_ACTIVATIONS[getattr(config, family.activation)],
+        embedding_scale=config.hidden_size**0.5 if family.scales_embedding else 1.0,
+        query_scale=(_setting(config, family.query_scalar) or head_size) ** -0.5,
+        attention_cap=_setting(config, family.attention_cap) if caps_scores else 0.0,
+        logit_cap=_setting(config, family.logit_cap),
     )
 
 
-def expected_shapes(config: Any) -> dict[str, tuple[int, ...]]:
-    shape, family = architecture_of(config), config.model_type
-    hidden, queries = shape.hidden, shape.heads * shape.head_size
-    keys = shape.kv_heads * shape.head_size
-    out_bias = family in ("llama", "qwen3") and config.attention_bias
-    in_bias, mlp_bias = out_bias or family == "qwen2", family == "llama" and config.mlp_bias
-    layer: dict[str, tuple[int, ...]] = {
-        "input_layernorm.weight": (hidden,),
-        "post_attention_layernorm.weight": (hidden,),
-    }
-    for name, outputs, inputs, has_bias in (
-        ("self_attn.q_proj", queries, hidden, in_bias),
-        ("self_attn.k_proj", keys, hidden, in_bias),
-        ("self_attn.v_proj", keys, hidden, in_bias),
-        ("self_attn.o_proj", hidden, queries, out_bias),
-        ("mlp.gate_proj", shape.intermediate, hidden, mlp_bias),
-        ("mlp.up_proj", shape.intermediate, hidden, mlp_bias),
-        ("mlp.down_proj", hidden, shape.intermediate, mlp_bias),
-    ):
-        layer[f"{name}.weight"] = outputs, inputs
-        if has_bias:
-            layer[f"{name}.bias"] = (outputs,)
-    if family == "qwen3":
-        layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (shape.head_size,)
+def projections(config: Any) -> dict[str, dict[str, tuple[int, int]]]:
+    """For each product in a layer, the modules that store it, with their outputs and inputs."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    queries = config.num_attention_heads * _head_size(config)
+    keys = config.num_key_value_heads * _head_size(config)
+    if FAMILIES[config.model_type].fused:
+        qkv = {"self_attn.qkv_proj": (queries + 2 * keys, hidden)}
+        gate_up = {"mlp.gate_up_proj": (2 * inner, hidden)}
+    else:
+        qkv = {
+            "self_attn.q_proj": (queries, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+        }
+        gate_up = {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden)}
     return {
-        EMBEDDING: (shape.vocabulary, hidden),
-        HEAD: (shape.vocabulary, hidden),
-        "model.norm.weight": (hidden,),
+        "qkv": qkv,
+        "out": {"self_attn.o_proj": (hidden, queries)},
+        "gate_up": gate_up,
+        "down": {"mlp.down_proj": (hidden, inner)},
+    }
+
+
+def expected_shapes(config: Any) -> dict[str, tuple[int, ...]]:
+    family, hidden = FAMILIES[config.model_type], config.hidden_size
+    attention_bias = _setting(config, family.attention_bias)
+    mlp_bias = _setting(config, family.mlp_bias)
+    has_bias = {
+        "qkv": attention_bias or family.qkv_bias,
+        "out": attention_bias,
+        "gate_up": mlp_bias,
+        "down": mlp_bias,
+    }
+    layer: dict[str, tuple[int, ...]] = {}
+    for norm, module in family.norms.items():
+        layer[f"{module}.weight"] = (_head_size(config) if norm in _HEAD_NORMS else hidden,)
+    for product, modules in projections(config).items():
+        for module, (outputs, inputs) in modules.items():
+            layer[f"{module}.weight"] = outputs, inputs
+            if has_bias[product]:
+                layer[f"{module}.bias"] = (outputs,)
+    return {
+        EMBEDDING: (config.vocab_size, hidden),
+        HEAD: (config.vocab_size, hidden),
+        FINAL_NORM: (hidden,),
         **{
             f"model.layers.{index}.{name}": size
-            for index in range(len(shape.windows))
+            for index in range(config.num_hidden_layers)
             for name, size in layer.items()
         },
     }
+
+
+def _head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
+def _layer_types(config: Any, family: Family) -> list[str]:
+    layers: int = config.num_hidden_layers
+    if family.windows == "by layer type":
+        return list(config.layer_types[:layers])
+    return [_SLIDING if family.windows == "all" else _FULL] * layers
+
+
+def _setting(config: Any, name: str | None) -> float:
+    """0 if the family has no such setting, or it is off."""
+    return float(getattr(config, name) or 0) if name else 0.0

@@ -10,11 +10,9 @@ from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from mentored.gpu_impl.models.costs import Cost
+from mentored.gpu_impl.models.positions import context_length
 from mentored.gpu_impl.models.runner import ModelInfo, Runner, Scores, Wanted, upload, wanted_places
 from mentored.spec.errors import MentoredError
-
-_NO_CONTEXT_LIMIT = 2**31 - 1
-_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 _Entries = list[tuple[Tensor, Tensor] | None]  # keys and values [1, heads, length, size] by layer
 
@@ -50,7 +48,7 @@ class GeneralRunner(Runner[GeneralRow]):
         vocabulary = getattr(head, "out_features", config.vocab_size)
         self.info = ModelInfo(
             vocabulary,
-            _context(config),
+            context_length(config),
             getattr(head, "in_features", config.hidden_size),
             device,
             cost,
@@ -166,13 +164,3 @@ def _cache_bytes(config: Any, dtype: torch.dtype) -> int:
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     return int(4 * getattr(config, "num_hidden_layers", 1) * kv_heads * head_size * dtype.itemsize)
-
-
-def _context(config: Any) -> int:
-    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-    limit = next((n for n in limits if isinstance(n, int) and n > 0), _NO_CONTEXT_LIMIT)
-    rotary = getattr(config, "rope_parameters", None) or {}
-    if rotary.get("rope_type") == "longrope":
-        # Past this length the frequencies change, and every cached key is stale.
-        return int(rotary.get("original_max_position_embeddings", limit))
-    return limit

@@ -1,17 +1,19 @@
-"""A model's weights, fused as the tuned runners use them."""
+"""A model's weights, in one form for every family that the tuned runners support."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mentored.gpu_impl.models.families import (
     EMBEDDING,
+    FAMILIES,
+    FINAL_NORM,
     HEAD,
     architecture_of,
     expected_shapes,
+    projections,
 )
 from mentored.spec.errors import MentoredError
 
@@ -21,13 +23,15 @@ class Projection(NamedTuple):
     bias: Tensor | None
 
 
-def _rotary(config: Any, head_size: int) -> tuple[Tensor, float]:
-    """The rotation's frequencies, and its scale."""
-    kind, base = config.rope_parameters["rope_type"], config.rope_parameters["rope_theta"]
-    if kind == "default":
-        return 1 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size), 1.0
-    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
-    return frequencies.float(), float(scale)
+class Norms(NamedTuple):
+    """What each RMS norm of a layer multiplies by, in float32. None where there is no norm."""
+
+    before_attention: Tensor
+    before_mlp: Tensor
+    query: Tensor | None = None  # of each head, before it is turned
+    key: Tensor | None = None
+    after_attention: Tensor | None = None  # of its output, before that joins the residual
+    after_mlp: Tensor | None = None
 
 
 class ModelWeights:
@@ -35,10 +39,12 @@ class ModelWeights:
 
     def __init__(self, config: Any, tensors: Mapping[str, Tensor]) -> None:
         self._tensors, self._shapes = tensors, expected_shapes(config)
+        self._family, self._projections = FAMILIES[config.model_type], projections(config)
         self.shape = architecture_of(config)
-        self.context: int = config.max_position_embeddings
         self.tied = HEAD not in tensors
-        self.frequencies, self.rotary_scale = _rotary(config, self.shape.head_size)
+        self.context = self.shape.context
+        self.frequencies = torch.tensor(self.shape.rotaries[0].frequencies, dtype=torch.float32)
+        self.rotary_scale = self.shape.rotaries[0].scale
 
     def embedding(self) -> Tensor:
         return self._read(EMBEDDING)
@@ -47,32 +53,45 @@ class ModelWeights:
         return self._read(EMBEDDING if self.tied else HEAD)
 
     def final_norm(self) -> Tensor:
-        return self._read("model.norm.weight")
+        return self._gain(FINAL_NORM)
+
+    def layer_norms(self, layer: int) -> Norms:
+        gains = {
+            norm: self._gain(f"model.layers.{layer}.{module}.weight")
+            for norm, module in self._family.norms.items()
+        }
+        return Norms(**gains)
 
     def norms(self, layer: int) -> list[Tensor]:
-        """Before attention and before the MLP; then of queries and keys, if the model has them."""
-        parts = "input_layernorm post_attention_layernorm self_attn.q_norm self_attn.k_norm"
-        names = (f"model.layers.{layer}.{part}.weight" for part in parts.split())
-        return [self._read(name) for name in names if name in self._shapes]
+        return [norm for norm in self.layer_norms(layer) if norm is not None]
 
     def qkv(self, layer: int) -> Projection:
-        return self._fused(layer, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+        """Three parts: the queries', the keys' and the values'."""
+        shape = self.shape
+        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        return self._projection(layer, "qkv", [queries, keys, keys])
 
     def out(self, layer: int) -> Projection:
-        return self._fused(layer, "self_attn.o_proj")
+        return self._projection(layer, "out", [self.shape.hidden])
 
     def gate_up(self, layer: int) -> Projection:
-        return self._fused(layer, "mlp.gate_proj", "mlp.up_proj")
+        """Two parts: the gate's and the up projection's."""
+        return self._projection(layer, "gate_up", [self.shape.intermediate] * 2)
 
     def down(self, layer: int) -> Projection:
-        return self._fused(layer, "mlp.down_proj")
+        return self._projection(layer, "down", [self.shape.hidden])
 
-    def _fused(self, layer: int, *parts: str) -> Projection:
-        names = [f"model.layers.{layer}.{part}" for part in parts]
-        weights = [self._read(f"{name}.weight") for name in names]
+    def _projection(self, layer: int, product: str, outputs: list[int]) -> Projection:
+        names = [f"model.layers.{layer}.{module}" for module in self._projections[product]]
+        parts = [self._read(f"{name}.weight") for name in names]
+        if len(parts) < len(outputs):
+            parts = list(parts[0].split(outputs))
         if f"{names[0]}.bias" not in self._shapes:
-            return Projection(weights, None)
-        return Projection(weights, torch.cat([self._read(f"{name}.bias") for name in names]))
+            return Projection(parts, None)
+        return Projection(parts, torch.cat([self._read(f"{name}.bias") for name in names]))
+
+    def _gain(self, name: str) -> Tensor:
+        return self._read(name).float() + self._family.norm_offset
 
     def _read(self, name: str) -> Tensor:
         tensor = self._tensors[name].detach()
