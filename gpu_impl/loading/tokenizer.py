@@ -1,13 +1,15 @@
 """Check that two models' token ids mean the same, and turn prompts into ids."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from jinja2 import TemplateError
-
+from mentored.gpu_impl.loading.chat import Chat, checked_messages
 from mentored.spec.errors import MentoredError, shown
 from mentored.spec.numbers import whole_number
+
+_CHUNK = 16_384  # characters
+_SEAM = 32  # more tokens than cutting a text in two can add
 
 
 def require_same_vocabulary(target: Any, draft: Any) -> None:
@@ -29,43 +31,119 @@ def require_same_vocabulary(target: Any, draft: Any) -> None:
         )
 
 
-def encode(prompt: Any, tokenizer: Any, raw: bool, vocabulary: int) -> list[int]:
-    """The ids of text, of chat messages, or as given."""
-    if hasattr(prompt, "tolist"):  # a tensor or an array, perhaps a batch of one
+def is_chat(prompt: Any, tokenizer: Any, raw: bool) -> bool:
+    """Whether the prompt goes through the chat template, so that what follows is a reply."""
+    if raw or tokenizer is None or not tokenizer.chat_template:
+        return False
+    return not _is_ids(_plain(prompt))
+
+
+def encode(
+    prompt: Any,
+    tokenizer: Any,
+    raw: bool,
+    vocabulary: int,
+    *,
+    context: int | None = None,
+    tools: Sequence[Any] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    continue_final_message: bool = False,
+) -> list[int]:
+    """The ids of text, of chat messages, or as given. They leave room in `context`."""
+    prompt = _plain(prompt)
+    if is_chat(prompt, tokenizer, raw):
+        chat = Chat(prompt, tokenizer, tools, chat_template_kwargs, continue_final_message)
+        _check_text(chat.text(), tokenizer, context)
+        ids = chat.ids()
+    else:
+        for_template = {
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+            "continue_final_message": continue_final_message,
+        }
+        for name, value in for_template.items():
+            if value:
+                raise MentoredError(f"{name} needs a chat template, and {_why_none(prompt, raw)}")
+        ids = prompt if _is_ids(prompt) else _completion_ids(prompt, tokenizer, raw, context)
+    if not ids:
+        raise MentoredError("the prompt has no tokens")
+    if context is not None and len(ids) >= context:
+        raise _no_room(f"{len(ids):,}", context)
+    return [whole_number(token, "a prompt's token id", 0, vocabulary - 1) for token in ids]
+
+
+def open_turn(
+    prompt: Any,
+    tokenizer: Any,
+    raw: bool,
+    vocabulary: int,
+    *,
+    context: int | None = None,
+    tools: Sequence[Any] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    continue_final_message: bool = False,
+) -> str:
+    """What the template has put in the current assistant turn, for a prompt that `encode` took.
+
+    It takes `encode`'s arguments, so that a caller can pass the same ones to both.
+    """
+    if not is_chat(prompt, tokenizer, raw):
+        return ""
+    chat = Chat(_plain(prompt), tokenizer, tools, chat_template_kwargs, continue_final_message)
+    return chat.open_turn()
+
+
+def _plain(prompt: Any) -> Any:
+    if hasattr(prompt, "tolist") and not isinstance(prompt, str):  # perhaps a batch of one
         prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
     if not isinstance(prompt, str | list | tuple):
         raise MentoredError(f"a prompt is text, chat messages or token ids, not {shown(prompt)}")
     if len(prompt) == 0:
         raise MentoredError("the prompt is empty")
-    if isinstance(prompt, str) or not isinstance(prompt[0], Integral):
-        prompt = _tokenized(prompt, tokenizer, raw)
-        if not prompt:
-            raise MentoredError("the prompt has no tokens")
-    return [whole_number(token, "a prompt's token id", 0, vocabulary - 1) for token in prompt]
+    return prompt
 
 
-def _tokenized(prompt: Any, tokenizer: Any, raw: bool) -> list[int]:
-    is_text = isinstance(prompt, str)
-    messages = [{"role": "user", "content": prompt}] if is_text else list(prompt)
-    for message in messages:
-        if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
-            raise MentoredError(f"a chat message needs a role and content, not {shown(message)}")
-        if not isinstance(message.get("content"), str) and "tool_calls" not in message:
-            raise MentoredError(f"a chat message's content must be text: {shown(message)}")
+def _is_ids(prompt: Any) -> bool:
+    return isinstance(prompt[0], Integral)
+
+
+def _why_none(prompt: Any, raw: bool) -> str:
+    if _is_ids(prompt):
+        return "token ids skip it"
+    return "raw skips it" if raw else "the target has none"
+
+
+def _completion_ids(prompt: Any, tokenizer: Any, raw: bool, context: int | None) -> list[int]:
+    if not isinstance(prompt, str):
+        checked_messages(prompt)
     if tokenizer is None:
         raise MentoredError("the target came with no tokenizer: pass tokenizer=, or token ids")
-    templated = bool(tokenizer.chat_template) and not raw
-    if not (templated or is_text):
-        reason = "raw skips it" if raw else "the target has none"
+    if not isinstance(prompt, str):
+        reason = _why_none(prompt, raw)
         raise MentoredError(f"chat messages need a chat template, and {reason}: pass text")
+    _check_text(prompt, tokenizer, context)
+    has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+    return list(tokenizer(prompt, add_special_tokens=not has_bos, verbose=False)["input_ids"])
+
+
+def _check_text(text: str, tokenizer: Any, context: int | None) -> None:
+    """Refuse broken Unicode, and a text far past the context without tokenizing all of it."""
     try:
-        if templated:
-            prompt = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        prompt.encode()
+        text.encode()
     except UnicodeEncodeError:
         raise MentoredError("the prompt is not valid Unicode text") from None
-    except (TemplateError, TypeError) as error:
-        raise MentoredError(f"the chat template refused the messages: {error}") from error
-    return list(tokenizer(prompt, add_special_tokens=not templated, verbose=False)["input_ids"])
+    if context is None or len(text) <= max(_CHUNK, 6 * context):
+        return
+    at_least = 0
+    for start in range(0, len(text), _CHUNK):
+        chunk = tokenizer(text[start : start + _CHUNK], add_special_tokens=False, verbose=False)
+        at_least += len(chunk["input_ids"]) - _SEAM
+        if at_least >= context:
+            raise _no_room(f"{len(text):,} characters and over {at_least:,}", context)
+
+
+def _no_room(count: str, context: int) -> MentoredError:
+    return MentoredError(
+        f"the prompt has {count} tokens, which leaves no room in the target's context of"
+        f" {context:,}"
+    )
