@@ -1,8 +1,12 @@
 """Every way in which a decoder can run."""
 
+import os
+import shutil
+
 import pytest
 import torch
 
+from mentored.gpu_impl.backends.cpu import library
 from mentored.gpu_impl.backends.graphs import Execution
 from mentored.gpu_impl.backends.selection import choose_kernel
 from mentored.gpu_impl.models import families
@@ -15,16 +19,23 @@ PATHS = [
     "general",
     pytest.param("cuda", marks=pytest.mark.cuda),
 ]
+_KERNELS = {"native": "native", "fbgemm": "fbgemm", "torch": "torch", "static": "torch"}
 AVX2 = ("-mavx2", "-mfma", "-mf16c")
-needs_native = pytest.mark.skipif(
-    choose_kernel(torch.device("cpu")) != "native", reason="needs x86 Linux and a C compiler"
-)
+# Whether the kernels build is never asked: C that does not compile must fail, not skip.
+_CAN_COMPILE = library.instruction_flags() and shutil.which(os.environ.get("CC") or "cc")
+_NO_COMPILER = "needs Linux, a supported CPU and a C compiler"
+needs_native = pytest.mark.skipif(not _CAN_COMPILE, reason=_NO_COMPILER)
 
 
 def take(path, monkeypatch):
     """Make decoders take `path`, and return their device. "static" is the GPU's code on a CPU."""
-    if path in ("fbgemm", "torch", "static"):
-        monkeypatch.setenv("MENTORED_KERNELS", "fbgemm" if path == "fbgemm" else "torch")
+    if path == "native" and not _CAN_COMPILE:
+        pytest.skip(_NO_COMPILER)
+    if path == "fbgemm" and "fbgemm" not in torch.backends.quantized.supported_engines:
+        pytest.skip("needs a torch with fbgemm")
+    if kernel := _KERNELS.get(path):
+        monkeypatch.setenv("MENTORED_KERNELS", kernel)
+        assert choose_kernel(torch.device("cpu")) == kernel
     if path == "static":
         monkeypatch.setattr(Execution, "on", lambda device, compile: Execution(static=True))
     if path == "general":

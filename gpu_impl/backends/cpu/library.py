@@ -116,7 +116,7 @@ def _build(options: list[str], kept: Path) -> ctypes.CDLL | None:
 def _declared(library: ctypes.CDLL) -> ctypes.CDLL:
     pointer, size = c_void_p, c_int64
     library.pack.argtypes = [pointer, pointer, size, size, c_int, c_int]
-    library.clamp_to_odds.argtypes = [pointer, pointer, size, size, c_double, pointer, c_int]
+    library.clamp_to_odds.argtypes = [pointer, pointer, size, size, pointer, pointer, c_int]
     library.linear.argtypes = [pointer, pointer, size, size, pointer, c_int]
     library.llama.argtypes = [*[pointer] * 2, size, *[pointer] * 2, size, *[pointer] * 2, c_int]
     return library

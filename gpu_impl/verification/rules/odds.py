@@ -1,10 +1,9 @@
 """The odds rule: clamp(p, cq, cKq), at the c in [1/K, 1] where it sums to 1."""
 
-import ctypes
-
 import torch
 from torch import Tensor
 
+from mentored.gpu_impl.backends.cpu import solvers
 from mentored.gpu_impl.backends.selection import native_kernels
 from mentored.gpu_impl.verification.numerics import FLOAT_BITS, halfway, total
 
@@ -15,16 +14,8 @@ _TOLERANCE = 4e-7
 def clamp_to_odds(draft: Tensor, target: Tensor, odds: float, static: bool) -> Tensor:
     """π for `odds=K`. The odds stay within K of the target's at any c, converged or not."""
     if not static and (kernels := native_kernels(draft.device)) is not None:
-        return _compiled(kernels, draft, target, odds)
+        return solvers.clamp_to_odds(kernels, draft, target, odds)
     return _in_torch(draft, target, odds, static)
-
-
-def _compiled(kernels: ctypes.CDLL, draft: Tensor, target: Tensor, odds: float) -> Tensor:
-    draft, target = (law.float().contiguous() for law in torch.broadcast_tensors(draft, target))
-    pi, size = torch.empty_like(draft), draft.shape[-1]
-    laws, rows = (draft.data_ptr(), target.data_ptr()), draft.shape[:-1].numel()
-    kernels.clamp_to_odds(*laws, rows, size, odds, pi.data_ptr(), torch.get_num_threads())
-    return pi
 
 
 def _in_torch(draft: Tensor, target: Tensor, odds: float, static: bool) -> Tensor:

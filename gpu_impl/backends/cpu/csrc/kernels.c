@@ -37,11 +37,11 @@ int lanes(void) { return LANES; }
 
 int has_bfloat16_dot(void) { return TILES_OF[BFLOAT16_DOT] != 0; }
 
-void clamp_to_odds(const float *draft, const float *target, int64_t rows, int64_t size, double odds,
-                   float *pi, int threads) {
+void clamp_to_odds(const float *draft, const float *target, int64_t rows, int64_t size,
+                   const float *odds, float *pi, int threads) {
 #pragma omp parallel for num_threads(threads) if (rows > 1)
     for (int64_t row = 0; row < rows; row++)
-        solve_odds(draft + row * size, target + row * size, size, odds, pi + row * size);
+        solve_odds(draft + row * size, target + row * size, size, odds[row], pi + row * size);
 }
 
 int linear(const Matrix *m, const float *x, int64_t width, int64_t rows, float *y, int threads) {
