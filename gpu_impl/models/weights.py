@@ -15,11 +15,12 @@ from mentored.gpu_impl.models.families import (
     expected_shapes,
     projections,
 )
+from mentored.gpu_impl.models.quantised import Quantised, Weight, as_floats
 from mentored.spec.errors import MentoredError
 
 
 class Projection(NamedTuple):
-    parts: list[Tensor]  # of the weight, left apart because joining them is slow
+    parts: list[Weight]  # of the weight, left apart because joining them is slow
     bias: Tensor | None
 
 
@@ -37,7 +38,7 @@ class Norms(NamedTuple):
 class ModelWeights:
     """Reads each tensor only when it is asked for, so that loading holds few at once."""
 
-    def __init__(self, config: Any, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, config: Any, tensors: Mapping[str, Weight]) -> None:
         self._tensors, self._shapes = tensors, expected_shapes(config)
         self._family, self._projections = FAMILIES[config.model_type], projections(config)
         self.shape = architecture_of(config)
@@ -46,10 +47,10 @@ class ModelWeights:
         self.frequencies = torch.tensor(self.shape.rotaries[0].frequencies, dtype=torch.float32)
         self.rotary_scale = self.shape.rotaries[0].scale
 
-    def embedding(self) -> Tensor:
+    def embedding(self) -> Weight:
         return self._read(EMBEDDING)
 
-    def head(self) -> Tensor:
+    def head(self) -> Weight:
         return self._read(EMBEDDING if self.tied else HEAD)
 
     def final_norm(self) -> Tensor:
@@ -88,17 +89,22 @@ class ModelWeights:
             parts = list(parts[0].split(outputs))
         if f"{names[0]}.bias" not in self._shapes:
             return Projection(parts, None)
-        return Projection(parts, torch.cat([self._read(f"{name}.bias") for name in names]))
+        biases = [as_floats(self._read(f"{name}.bias")) for name in names]
+        return Projection(parts, torch.cat(biases))
 
     def _gain(self, name: str) -> Tensor:
-        return self._read(name).float() + self._family.norm_offset
+        return as_floats(self._read(name)).float() + self._family.norm_offset
 
-    def _read(self, name: str) -> Tensor:
-        tensor = self._tensors[name].detach()
+    def _read(self, name: str) -> Weight:
+        weight = self._tensors[name]
         # The C kernels trust these sizes.
-        if tensor.shape != self._shapes[name] or not tensor.is_floating_point():
+        if weight.shape != self._shapes[name]:
             raise MentoredError(
-                f"the weight {name} is {list(tensor.shape)} of {tensor.dtype}, but the model's"
-                f" configuration calls for {list(self._shapes[name])} of floats"
+                f"the weight {name} is {list(weight.shape)}, but the model's configuration calls"
+                f" for {list(self._shapes[name])}"
             )
-        return tensor
+        if isinstance(weight, Quantised):
+            return weight
+        if not weight.is_floating_point():
+            raise MentoredError(f"the weight {name} is of {weight.dtype}, and not of floats")
+        return weight.detach()

@@ -1,0 +1,151 @@
+"""A matrix in one of llama.cpp's block formats, read from a GGUF file a few rows at a time."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as BlockType
+from numpy.typing import NDArray
+from torch import Tensor
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+_Fields = tuple[Bytes, Floats, Floats | None]  # of blocks: their values, scales and offsets
+
+_GROUP = 32
+
+
+class Integers(NamedTuple):
+    """Each run of `group` weights in a row is its scale times its values, plus its offset."""
+
+    values: Tensor  # [outputs, inputs], int8
+    scales: Tensor  # [outputs, inputs / group], float32
+    offsets: Tensor | None  # likewise
+    group: int
+
+
+class Quantised:
+    def __init__(self, data: Bytes, block_type: BlockType) -> None:
+        self.data, self.block_type = data, block_type  # each row's bytes
+        weights, size = gguf.GGML_QUANT_SIZES[block_type]
+        self.shape = torch.Size((len(data), data.shape[1] // size * weights))
+        self.nbytes: int = data.nbytes
+        self.bits = _LAYOUTS[block_type].bits if block_type in _LAYOUTS else 8  # of `integers`
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def split(self, rows: int | Sequence[int]) -> list["Quantised"]:
+        """As `Tensor.split`."""
+        cuts = range(rows, len(self), rows) if isinstance(rows, int) else accumulate(rows[:-1])
+        return [Quantised(part, self.block_type) for part in np.split(self.data, list(cuts))]
+
+    def clone(self) -> "Quantised":
+        """A copy that no longer reads the file."""
+        return Quantised(np.array(self.data), self.block_type)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """[ids, inputs] in float32."""
+        return Quantised(self.data[ids.numpy()], self.block_type).dequantised()
+
+    def dequantised(self) -> Tensor:
+        return torch.from_numpy(gguf.dequantize(self.data, self.block_type))
+
+    def integers(self) -> Integers:
+        """Exactly the weights, for a type in `_LAYOUTS`. Any other is rounded to Q8_0 first."""
+        if self.block_type not in _LAYOUTS:
+            rounded = gguf.quantize(self.dequantised().numpy(), BlockType.Q8_0)
+            return Quantised(rounded, BlockType.Q8_0).integers()
+        size = gguf.GGML_QUANT_SIZES[self.block_type][1]
+        values, scales, offsets = _LAYOUTS[self.block_type].read(self.data.reshape(-1, size))
+        return Integers(
+            torch.from_numpy(values.view(np.int8).reshape(self.shape)),
+            torch.from_numpy(scales.reshape(len(self), -1)),
+            None if offsets is None else torch.from_numpy(offsets.reshape(len(self), -1)),
+            values.size // scales.size,
+        )
+
+
+Weight = Tensor | Quantised
+
+
+def as_floats(weight: Weight) -> Tensor:
+    return weight.dequantised() if isinstance(weight, Quantised) else weight
+
+
+def _half(blocks: Bytes, start: int) -> Floats:
+    return blocks[:, start : start + 2].view(np.float16).astype(np.float32)
+
+
+def _unpacked(packed: Bytes, bits: int, run: int) -> Bytes:
+    """Each `run` bytes hold a run of values in their lowest bits, the next run above those, ..."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    values = packed.reshape(len(packed), -1, 1, run) >> shifts
+    values &= 2**bits - 1
+    return values.reshape(len(packed), -1)
+
+
+def _five_bits(packed: Bytes) -> Bytes:
+    fifths = np.unpackbits(packed[:, :4], axis=1, bitorder="little")
+    return _unpacked(packed[:, 4:], 4, 16) | fifths << 4
+
+
+# Subtracting from bytes wraps around, to the right int8.
+def _q4_0(blocks: Bytes) -> _Fields:
+    return _unpacked(blocks[:, 2:], 4, 16) - 8, _half(blocks, 0), None
+
+
+def _q4_1(blocks: Bytes) -> _Fields:
+    return _unpacked(blocks[:, 4:], 4, 16), _half(blocks, 0), _half(blocks, 2)
+
+
+def _q5_0(blocks: Bytes) -> _Fields:
+    return _five_bits(blocks[:, 2:]) - 16, _half(blocks, 0), None
+
+
+def _q5_1(blocks: Bytes) -> _Fields:
+    return _five_bits(blocks[:, 4:]), _half(blocks, 0), _half(blocks, 2)
+
+
+def _q8_0(blocks: Bytes) -> _Fields:
+    return blocks[:, 2:].copy(), _half(blocks, 0), None
+
+
+def _k_scales(blocks: Bytes) -> tuple[Floats, Floats]:
+    """Eight scales and eight offsets of 6 bits each, themselves scaled."""
+    scales, minima = gguf.quants.Q4_K.get_scale_min(blocks[:, 4:16])
+    return _half(blocks, 0) * scales, -_half(blocks, 2) * minima
+
+
+def _q4_k(blocks: Bytes) -> _Fields:
+    return _unpacked(blocks[:, 16:], 4, _GROUP), *_k_scales(blocks)
+
+
+def _q5_k(blocks: Bytes) -> _Fields:
+    fifths = _unpacked(blocks[:, 16:48], 1, _GROUP)
+    return _unpacked(blocks[:, 48:], 4, _GROUP) | fifths << 4, *_k_scales(blocks)
+
+
+def _q6_k(blocks: Bytes) -> _Fields:
+    values = _unpacked(blocks[:, :128], 4, 64) | _unpacked(blocks[:, 128:192], 2, _GROUP) << 4
+    return values - 32, _half(blocks, 208) * blocks[:, 192:208].view(np.int8), None
+
+
+class _Layout(NamedTuple):
+    bits: int
+    read: Callable[[Bytes], _Fields]
+
+
+_LAYOUTS = {
+    BlockType.Q4_0: _Layout(4, _q4_0),
+    BlockType.Q4_1: _Layout(4, _q4_1),
+    BlockType.Q4_K: _Layout(4, _q4_k),
+    BlockType.Q5_0: _Layout(5, _q5_0),
+    BlockType.Q5_1: _Layout(5, _q5_1),
+    BlockType.Q5_K: _Layout(5, _q5_k),
+    BlockType.Q6_K: _Layout(6, _q6_k),
+    BlockType.Q8_0: _Layout(8, _q8_0),
+}
