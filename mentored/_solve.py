@@ -18,13 +18,16 @@ def solve(
 
     Fractions, whole numbers and strings such as `"3/10"` are solved exactly, for up to 300,000
     tokens. A float, an array or a tensor anywhere means float64, for up to 1,000,000. Sums that
-    miss 1 only by rounding are normalised.
+    miss 1 only by rounding are normalised. A pair `(f, budget)` is the rule for your own f.
     """
-    rule = exact.token_rule(rule)
+    rule = exact.oracle_rule(rule)
     draft, target = _reusable(draft, "draft"), _reusable(target, "target")
     if _has_floats(draft, "draft") or _has_floats(target, "target"):
-        from mentored.solvers import rules as floating  # loads numpy
+        from mentored.solvers import Curve  # loads numpy
+        from mentored.solvers import rules as floating
 
+        if isinstance(rule, exact.BudgetRule):
+            return Curve(draft, target).at_budget(rule.f, rule.budget)
         return floating.solve(draft, target, rule)
     return exact.solve(draft, target, rule)
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from mentored.reference.breakpoints import Breakpoint, walk
 from mentored.reference.generators import Generator, as_generator
-from mentored.reference.inputs import pair, parameter, precision
+from mentored.reference.inputs import parameter, precision, problem
 from mentored.reference.numbers import (
     DIGITS,
     GUARD_BITS,
@@ -40,7 +40,7 @@ class Curve:
         self.digits = precision(digits)
         if not isinstance(beyond_support, bool):
             raise MentoredError("beyond_support must be True or False")
-        self.draft, self.target = pair(draft, target)
+        self.draft, self.target = problem(draft, target)
         points, self._freed = walk(self.draft, self.target, beyond_support)
         self.breakpoints = tuple(points)
         self._outside = sum(
@@ -98,13 +98,16 @@ class Curve:
         start, end = points[index], points[index + 1]
         width = end.acceptance - start.acceptance
         span = magnitude(width / start.target_above) if start.target_above else 0
-        bits = self._bits - GUARD_BITS + 8 + max(0, span)
+        bits = self._bits - GUARD_BITS + 8
 
         def divisor(t: Fraction) -> Fraction:  # that of reverse_chi2
             at = start._along(t * width)
             return self._top(at) * (1 - at.b)
 
-        share = last_within(lambda t: cost(index, start._along(t * width)), within, bits, divisor)
+        def spent(t: Fraction) -> Real:
+            return cost(index, start._along(t * width))
+
+        share = last_within(spent, within, bits, max(0, span), divisor)
         return self._solution(start._along(share * width))
 
     def divergence(self, name: object, acceptance: object) -> Real:

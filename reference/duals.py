@@ -182,7 +182,7 @@ def _crossing(f: Generator, price: Fraction, level: Fraction, top: Fraction) -> 
         left = f.slopes(top * step / steps)[0]
         return left if isinstance(left, float) else left - slope
 
-    near = Fraction(top * (last_whole(excess, steps) + 1) / steps)
+    near = Fraction(top * (last_whole(excess, steps, steps.bit_length()) + 1) / steps)
     simplest = near.limit_denominator(isqrt(1 << bits) // 2)
     left, right = f.slopes(simplest)
     return simplest if left <= slope <= right else Rounded(near)

@@ -24,7 +24,7 @@ from mentored.reference.numbers import (
     power,
     shortened,
 )
-from mentored.spec.errors import MentoredError
+from mentored.spec.errors import MentoredError, shown
 from mentored.spec.rules import Divergence, parse_divergence
 
 _HALF = Fraction(1, 2)
@@ -53,6 +53,7 @@ class Generator:
             raise MentoredError("f and its derivative must be functions")
         self.digits = precision(digits)
         self._f, self._derivative = f, derivative
+        self.definition: object = f  # or a built-in's name: what `solvers.convex` reads
         self._at_zero = None if at_zero is None else _real(at_zero, "at_zero")
         self._far = None if slope_at_infinity is None else _real(slope_at_infinity, "the slope")
         self._lowest: Real | None = None  # where f is least, if known
@@ -62,7 +63,10 @@ class Generator:
     @staticmethod
     def named(name: object, digits: int = DIGITS) -> "Generator":
         """The f of `kl`, `amari(1/2)` and so on, in the form of the paper's Table 1."""
-        return _built_in(parse_divergence(name), precision(digits))
+        divergence = parse_divergence(name)
+        generator = _built_in(divergence, precision(digits))
+        generator.definition = divergence
+        return generator
 
     def __call__(self, z: object) -> Real:
         z = _ratio(z)
@@ -94,6 +98,8 @@ class Generator:
             return self
         centred = copy(self)
         centred._tilt, centred._lowest = self._tilt + exact(left, "f′(1)"), ONE
+        if callable(self.definition):
+            centred.definition = lambda z: self._f(z) - float(centred._tilt) * (z - 1)
         return centred
 
     def _summable(self) -> "Generator":
@@ -201,9 +207,10 @@ def _built_in(divergence: Divergence, digits: int) -> Generator:
         case "tv2":
             f, far = (lambda z: max(abs(z - 1), 4 * abs(z - 1) - 2)), Fraction(4)
             slope = _steps(Fraction(1, 3), ONE, Fraction(5, 3), slopes=(-4, -1, 1, 4))
-        case _:
-            assert divergence.alpha is not None
+        case "amari" if divergence.alpha is not None:
             return _amari(divergence.alpha, digits)
+        case _:
+            raise MentoredError(f"the oracle has no divergence {shown(divergence.name)}")
     generator = _BuiltIn(f, at_zero=at_zero, slope_at_infinity=far, derivative=slope, digits=digits)
     generator._lowest = lowest
     return generator
@@ -214,7 +221,10 @@ def _amari(alpha: Fraction, digits: int) -> Generator:
     bits = bits_for(digits) + max(0, -magnitude(scale))  # the numerator vanishes with the scale
 
     def f(z: Fraction) -> Fraction:
-        return shortened((power(z, alpha, bits) - alpha * z + alpha - 1) / scale, bits)
+        raised = power(z, alpha, bits)
+        if isinstance(raised, Rounded) and magnitude(raised) < -2 * bits:
+            raised = Rounded(0)  # it would change no digit, and its denominator slows every sum
+        return shortened((raised - alpha * z + alpha - 1) / scale, bits)
 
     def slope(z: Fraction) -> Real:
         return (power(z, alpha - 1, bits) - 1) / (alpha - 1) if z or alpha > 1 else -math.inf

@@ -14,6 +14,8 @@ from mentored.spec.probabilities import MAX_EXACT_TOKENS, check_lengths, check_t
 MAX_PRECISION = 1000
 # Exact work grows as tokens × (bits of the common denominator)².
 _MAX_WORK = 2**39
+_MAX_SOLVING_WORK = 2**32  # a solve does some fifty operations a token, where a sum does one
+_FLOAT_BITS = 1100  # no list of floats has a longer common denominator
 _MAX_BINARY_EXPONENT = 2**20
 
 
@@ -90,3 +92,17 @@ def pair(
     one, other = distribution(first, names[0]), distribution(second, names[1])
     check_lengths(len(one), len(other), names)
     return one, other
+
+
+def problem(draft: object, target: object) -> tuple[Vector, Vector]:
+    """A draft and a target whose fractions are short enough to solve with."""
+    laws = pair(draft, target)
+    for what, law in zip(("draft", "target"), laws, strict=True):
+        bits = math.lcm(*{mass.denominator for mass in law}).bit_length()
+        most = max(_FLOAT_BITS, math.isqrt(_MAX_SOLVING_WORK // len(law)))
+        if bits > most:
+            raise MentoredError(
+                f"the common denominator of {what} has {bits:,} bits, and the limit for an exact"
+                f" solve of {len(law):,} tokens is {most:,}; round the numbers, or solve in floats"
+            )
+    return laws

@@ -16,6 +16,7 @@ DIGITS = 50
 GUARD_BITS = 64
 # Sums of unrelated fractions grow without bound: past this size they are rounded.
 EXACT_BITS = 2**14
+_GROWTH = 2 * EXACT_BITS  # the bits that an exact power may add
 
 
 class Rounded(Fraction):
@@ -129,12 +130,12 @@ def exp(x: Fraction, bits: int) -> Fraction:
 
 
 def power(x: Fraction, exponent: Fraction, bits: int) -> Fraction:
-    """x to a power, exactly where that is rational. x = 0 needs an exponent ≥ 0."""
+    """x to a power, exactly where that is a manageable fraction. x = 0 needs an exponent ≥ 0."""
     if x in (0, 1):
         return x if exponent else ONE
     top = _whole_root(x.numerator, exponent.denominator)
     bottom = top and _whole_root(x.denominator, exponent.denominator)
-    if top and bottom:
+    if top and bottom and height(Fraction(top, bottom)) * (abs(exponent.numerator) - 1) < _GROWTH:
         value = Fraction(top, bottom) ** exponent.numerator
         return Rounded(value) if Rounded in (type(x), type(exponent)) else value
     bits = _near_one(x, bits)

@@ -5,7 +5,7 @@ from typing import Any
 
 from mentored.reference.inputs import distribution, precision
 from mentored.reference.numbers import Vector
-from mentored.reference.rules import mentor, token_rule
+from mentored.reference.rules import is_schedule, mentor, oracle_rule
 from mentored.spec.errors import MentoredError, shown, unknown
 from mentored.spec.numbers import whole_number
 from mentored.spec.probabilities import check_lengths, listed
@@ -27,7 +27,7 @@ class Positions:
                     f"{what} must be a function from a prefix to probabilities, not {shown(model)}"
                 )
         self._models = {"draft": draft, "target": target}
-        self._rule = rule if callable(rule) else token_rule(rule)
+        self._rule = rule if is_schedule(rule) else oracle_rule(rule)
         self._digits = precision(digits)
         self._laws: dict[tuple[str, Tokens], Vector] = {}
         self._pis: dict[Tokens, Vector] = {}

@@ -25,16 +25,17 @@ class Budget:
         return cost - self.amount
 
 
-def last_within(cost: Cost, budget: Budget, bits: int, divisor: Divisor) -> Fraction:
+def last_within(cost: Cost, budget: Budget, bits: int, span: int, divisor: Divisor) -> Fraction:
     """The greatest t in [0, 1] with cost(t) within the budget, given that cost(0) is.
 
     It is exact if it is a short fraction, or a rational root of a cost that is a quadratic, perhaps
-    over `divisor`. Otherwise it is `Rounded`, and short of the true one by about 2^−bits.
+    over `divisor`. Otherwise it is `Rounded`, and short of the true one by about
+    2^−bits times the larger of t and 2^−span.
     """
     if budget.excess(cost(ONE)) <= 0:
         return ONE
-    steps = 1 << bits
-    last = last_whole(lambda step: budget.excess(cost(Fraction(step, steps))), steps)
+    steps = 1 << (bits + span)
+    last = last_whole(lambda step: budget.excess(cost(Fraction(step, steps))), steps, bits)
     low = Fraction(last, steps)
     candidates = [low.limit_denominator(10 ** (budget.digits // 3))]
     # Three points just to one side of the root: a kink may lie at the root itself.
@@ -62,19 +63,25 @@ def _zeros(y0: Fraction, y1: Fraction, y2: Fraction) -> list[Fraction]:
     return [(x - slope) / (2 * bend) for x in (root, -root)] if root**2 == square else []
 
 
-def last_whole(excess: Callable[[int], Real], steps: int) -> int:
-    """The last whole number with excess ≤ 0: the Illinois method, with bisection as a guard."""
+def last_whole(excess: Callable[[int], Real], steps: int, bits: int) -> int:
+    """The last whole number with excess ≤ 0, right in its first `bits` bits and never above.
+
+    This is the Illinois method, with bisection as a guard.
+    """
     low, high = 0, steps
     under, over = excess(low), excess(high)
     widths: list[int] = []
     moved_low = None
-    while high - low > 1:
+    while high - low > (unit := max(1, low >> bits)):
         widths.append(high - low)
         stalled = len(widths) > 3 and 2 * widths[-1] > widths[-4]
-        if stalled or isinstance(under, float) or isinstance(over, float) or under >= over:
+        if stalled and 0 < low < high >> 8:  # the root's order of magnitude is still unknown
+            step = isqrt(low * high)
+        elif stalled or isinstance(under, float) or isinstance(over, float) or under >= over:
             step = (low + high) // 2
         else:
-            step = min(max(low + (high - low) * under // (under - over), low + 1), high - 1)
+            step = low + (high - low) * under // (under - over)
+            step = max(min(step, high - unit), low + unit)
         value = excess(step)
         if value <= 0:
             low, under, over = step, value, over / 2 if moved_low is True else over

@@ -1,21 +1,30 @@
 """Every token-level rule, as a map (draft, target) -> π."""
 
 from fractions import Fraction
+from typing import NamedTuple
 
 from mentored.reference.carving import carved, geometric_weights
 from mentored.reference.curve import Curve
-from mentored.reference.inputs import pair, precision
+from mentored.reference.generators import Generator
+from mentored.reference.inputs import pair, parameter, precision, problem
 from mentored.reference.numbers import DIGITS, ZERO, Vector, bits_for, normalised
 from mentored.reference.solution import Solution, residual, solution_of
-from mentored.spec.errors import MentoredError
-from mentored.spec.rules import Rule, parse_rule
+from mentored.spec.errors import MentoredError, shown
+from mentored.spec.rules import Rule, parse_divergence, parse_rule
+
+
+class BudgetRule(NamedTuple):
+    """The rule `(f, budget)`: the clamp within D_f(π‖q) ≤ budget, for a name or a user's own f."""
+
+    f: object
+    budget: Fraction
 
 
 def mentor(draft: object, target: object, rule: object, *, digits: int = DIGITS) -> Vector:
     """π as a decoder emits it: an acceptance that is out of reach gives the curve's end."""
-    rule = token_rule(rule)
+    rule = oracle_rule(rule)
     p, q = pair(draft, target)
-    if rule.name == "acceptance":
+    if isinstance(rule, Rule) and rule.name == "acceptance":
         reach = sum((mass for mass, allowed in zip(p, q, strict=True) if allowed), ZERO)
         rule = Rule(rule.name, min(rule.value, reach))
     return solve(p, q, rule, digits=digits).distribution
@@ -30,24 +39,46 @@ def token_rule(rule: object) -> Rule:
     return rule
 
 
+def oracle_rule(rule: object) -> Rule | BudgetRule:
+    """A rule that a decoder would take, or a pair (f, budget)."""
+    if callable(rule):
+        raise MentoredError("an f is a rule only with its budget: pass (f, budget)")
+    if not isinstance(rule, tuple):
+        return token_rule(rule)
+    if len(rule) != 2:
+        raise MentoredError(f"a rule with its own f is a pair (f, budget), not {shown(rule)}")
+    f, budget = rule
+    return BudgetRule(f if callable(f) else parse_divergence(f), parameter(budget, "the budget"))
+
+
+def is_schedule(rule: object) -> bool:
+    """Whether `rule` is a function from a prefix to a rule."""
+    return callable(rule) and not isinstance(rule, Generator)
+
+
 def solve(draft: object, target: object, rule: object, *, digits: int = DIGITS) -> Solution:
     """π with its acceptance, r and s. An acceptance that is out of reach is an error."""
-    rule, digits = token_rule(rule), precision(digits)
+    rule, digits = oracle_rule(rule), precision(digits)
+    if isinstance(rule, BudgetRule):
+        return Curve(draft, target, digits=digits).at_budget(rule.f, rule.budget)
     if rule.divergence is not None:
         return Curve(draft, target, digits=digits).at_budget(rule.divergence, rule.value)
     if rule.name == "odds":
         return Curve(draft, target, digits=digits).at_odds(rule.value)
     if rule.name == "acceptance":
         return Curve(draft, target, digits=digits).at_acceptance(rule.value)
-    p, q = pair(draft, target)
-    if rule.name == "ensemble":
-        pi = _ensemble(p, q, rule.value)
-    elif rule.name == "lenience":
-        pi = _lenience(p, q, rule.value)
-    elif rule.alpha is not None:
-        pi = _boosted(p, q, rule.alpha, rule.value, bits_for(digits))
-    else:
-        pi = q
+    p, q = problem(draft, target)
+    match rule.name:
+        case "lossless":
+            pi = q
+        case "ensemble":
+            pi = _ensemble(p, q, rule.value)
+        case "lenience":
+            pi = _lenience(p, q, rule.value)
+        case "boosted" if rule.alpha is not None:
+            pi = _boosted(p, q, rule.alpha, rule.value, bits_for(digits))
+        case _:
+            raise MentoredError(f"the oracle has no rule {shown(rule.name)}")
     return solution_of(p, q, pi, digits)
 
 

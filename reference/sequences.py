@@ -39,7 +39,8 @@ def sequence_law(
 
     A model maps the tuple of ids generated so far to probabilities. Each round drafts
     `draft_length` tokens, verifies them against π by `"token"` or by `"block"`, and adds a token
-    from the target if it kept them all. `rule` may be a function from that tuple to a rule.
+    from the target if it kept them all. `rule` may be a pair (f, budget), or a function from
+    that tuple of ids to a rule.
     """
     positions = Positions(draft, target, rule, digits)
     draft_length = whole_number(draft_length, "draft_length")

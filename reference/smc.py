@@ -11,7 +11,7 @@ from mentored.reference import swarm
 from mentored.reference.inputs import numbers, parameter
 from mentored.reference.numbers import DIGITS, ONE, Vector
 from mentored.reference.positions import MAX_LENGTH, Model, Positions, Tokens, token_ids
-from mentored.spec.errors import MentoredError, shown
+from mentored.spec.errors import MentoredError, shown, unknown
 from mentored.spec.numbers import whole_number
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
 _MOST_PARTICLES = 256
 _MOST_POWER = 100
 _HALF = Fraction(1, 2)
+_RESAMPLINGS = ("systematic", "multinomial")
 
 
 def weight(draft: Model, target: Model, drafts: object, prefix: object = ()) -> Fraction:
@@ -69,14 +70,16 @@ def sequence_law(
     ess_threshold: object = _HALF,
     power: object = 1,
     collapse: bool = False,
+    resampling: str = "systematic",
 ) -> dict[Tokens, Fraction]:
     """The probability of returning each text of `length` tokens, or fewer if one of `eos` ends it.
 
     Particles are resampled when the effective sample size is below `ess_threshold` times their
-    number; with `collapse`, one is instead copied to every slot after each round. The goal is
-    the product of the target's probabilities, each raised to `power`.
+    number: `"systematic"` is the decoder's `resampling`, and `"multinomial"` the paper's. With
+    `collapse`, one is instead copied to every slot after each round. The goal is the product of
+    the target's probabilities, each raised to `power`.
     """
-    options = eos, ess_threshold, power, collapse
+    options = eos, ess_threshold, power, collapse, resampling
     runs = _system(draft, target, particles, draft_length, length, *options).runs(evidence=False)
     return {text: mass for (text, _), mass in sorted(runs.items())}
 
@@ -92,9 +95,10 @@ def run_law(
     ess_threshold: object = _HALF,
     power: object = 1,
     collapse: bool = False,
+    resampling: str = "systematic",
 ) -> dict[tuple[Tokens, Fraction], Fraction]:
     """As `sequence_law`, for the text together with Ẑ, the estimate of the goal's total mass."""
-    options = eos, ess_threshold, power, collapse
+    options = eos, ess_threshold, power, collapse, resampling
     runs = _system(draft, target, particles, draft_length, length, *options).runs()
     return dict(sorted(runs.items()))
 
@@ -129,9 +133,12 @@ def _system(
     ess_threshold: object,
     power: object,
     collapse: bool,
+    resampling: str,
 ) -> swarm.System:
     if not isinstance(collapse, bool):
         raise MentoredError(f"collapse must be True or False, not {shown(collapse)}")
+    if not (isinstance(resampling, str) and resampling in _RESAMPLINGS):
+        raise unknown("resampling", resampling, _RESAMPLINGS)
     return swarm.System(
         Positions(draft, target, "lossless", DIGITS),
         whole_number(particles, "particles", 1, _MOST_PARTICLES),
@@ -141,4 +148,5 @@ def _system(
         parameter(ess_threshold, "ess_threshold", 0, 1),
         parameter(power, "power", 0, _MOST_POWER),
         collapse,
+        resampling == "multinomial",
     )

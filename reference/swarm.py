@@ -52,6 +52,12 @@ def resamplings(weights: Sequence[Fraction]) -> dict[Tokens, Fraction]:
     return {ancestors_at(weights, low): high - low for low, high in pairwise(sorted({*edges, ONE}))}
 
 
+def multinomial_resamplings(weights: Sequence[Fraction]) -> dict[Tokens, Fraction]:
+    """Each slot draws its ancestor independently. The slots are in no order."""
+    shares = {slot: share for slot, share in enumerate(normalised(weights)) if share}
+    return dict(multisets(shares, len(weights)))
+
+
 @dataclass(frozen=True)
 class System:
     positions: Positions
@@ -62,6 +68,7 @@ class System:
     threshold: Fraction
     exponent: Fraction
     collapse: bool
+    multinomial: bool = False
 
     def runs(self, evidence: bool = True) -> dict[tuple[Tokens, Fraction], Fraction]:
         """The law of the returned text and Ẑ. Without `evidence` Ẑ reads 0, which merges states."""
@@ -129,11 +136,11 @@ class System:
         self, particles: tuple[Particle, ...], drafts: int
     ) -> Iterator[tuple[tuple[Particle, ...], Fraction]]:
         # Only systematic resampling sees the particles' order. Without it, like ones are counted.
-        ordered = self.threshold and not self.collapse
+        ordered = self.threshold and not (self.collapse or self.multinomial)
         groups = [(p, 1) for p in particles] if ordered else sorted(Counter(particles).items())
         choices = []
         for particle, size in groups:
-            choices.append(_multisets(self.blocks(particle, drafts), size))
+            choices.append(multisets(self.blocks(particle, drafts), size))
             check_enumerable(prod(map(len, choices)))
         for parts in product(*choices):
             after = tuple(particle for members, _ in parts for particle in members)
@@ -145,7 +152,7 @@ class System:
             shares = enumerate(normalised(weights))
             law = {(slot,) * self.count: share for slot, share in shares if share}
         elif not self.is_over(state) and effective_size(weights) < self.threshold * self.count:
-            law = resamplings(weights)
+            law = multinomial_resamplings(weights) if self.multinomial else resamplings(weights)
         else:
             yield state, chance
             return
@@ -155,9 +162,7 @@ class System:
             yield State(particles, evidence), chance * share
 
 
-def _multisets(
-    law: dict[Particle, Fraction], size: int
-) -> list[tuple[tuple[Particle, ...], Fraction]]:
+def multisets(law: dict[_Key, Fraction], size: int) -> list[tuple[tuple[_Key, ...], Fraction]]:
     """`size` independent draws, in no order."""
     check_enumerable(comb(len(law) + size - 1, size) * size)
     found = []

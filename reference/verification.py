@@ -21,7 +21,7 @@ from mentored.reference.positions import (
     is_block,
     token_ids,
 )
-from mentored.reference.rules import mentor, token_rule
+from mentored.reference.rules import mentor, oracle_rule
 from mentored.reference.solution import residual
 from mentored.spec.errors import MentoredError
 from mentored.spec.numbers import whole_number
@@ -162,7 +162,7 @@ def _read(
     verification: str,
     digits: int,
 ) -> _Draft:
-    ids, block, rule = token_ids(tokens, "tokens"), is_block(verification), token_rule(rule)
+    ids, block, rule = token_ids(tokens, "tokens"), is_block(verification), oracle_rule(rule)
     drafts = _rows(draft_probs, "draft_probs", len(ids))
     targets = _rows(target_probs, "target_probs", len(ids) + 1)
     for row in drafts + targets:

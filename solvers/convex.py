@@ -1,21 +1,23 @@
 """The paper's three problems as cvxpy programs that know nothing of the clamp.
 
 π stays on the target's support unless `beyond_support` is set. A solve that is not certainly
-accurate raises `NotSolved`, so it can never pass for agreement.
+accurate raises `NotSolved`, so it can never pass for agreement. A user's own f is called with a
+cvxpy expression, and must be convex by cvxpy's rules.
 """
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import cvxpy
 import numpy as np
 
-from mentored.solvers.divergences import as_generator, divergence
+from mentored.solvers.divergences import CONVEXITY_GRID, as_generator, divergence, slope_at_infinity
 from mentored.solvers.inputs import Array, pair, parameter
 from mentored.solvers.solution import residual
-from mentored.spec.errors import MentoredError
+from mentored.spec.errors import MentoredError, shown
 from mentored.spec.rules import Divergence, parse_divergence
 
 __all__ = ["NotSolved", "Optimum", "dual", "md1", "md2"]
@@ -81,22 +83,32 @@ class _Program:
     """π over the tokens that may have mass, with its divergence and its acceptance."""
 
     def __init__(self, draft: object, target: object, name: object, beyond_support: bool) -> None:
-        self.name = parse_divergence(name)
         self.draft, self.target = pair(draft, target)
-        f = as_generator(self.name)
-        far = f.far() + f.tilt
-        inside = np.flatnonzero(self.target)
-        strays = beyond_support is True and far < math.inf
-        outside = np.flatnonzero((self.target == 0) & strays)
-        self.tokens = np.concatenate([inside, outside])
+        definition = getattr(name, "definition", name)  # of a reference.Generator
+        self.name = None if callable(definition) else parse_divergence(definition)
+        inside, outside = np.flatnonzero(self.target), np.flatnonzero(self.target == 0)
         q = self.target[inside]
         ratios = cp.Variable(len(q), nonneg=True)
+        self.tokens = inside
         self.pi: Any = cp.multiply(q, ratios)
-        self.cost = q @ _f(self.name, ratios)
-        if len(outside):
+        self.cost = q @ (_own(definition, ratios) if self.name is None else _f(self.name, ratios))
+        if beyond_support is True and len(outside) and (far := self._far(name)) < math.inf:
+            self.tokens = np.concatenate([inside, outside])
             strayed = cp.Variable(len(outside), nonneg=True)
             self.pi, self.cost = cp.hstack([self.pi, strayed]), self.cost + far * cp.sum(strayed)
         self.overlap = cp.sum(cp.minimum(self.pi, self.draft[self.tokens]))
+
+    def _far(self, name: object) -> float:
+        """The limit of f(z)/z."""
+        if self.name is None:
+            return slope_at_infinity(name)
+        f = as_generator(self.name)
+        return f.far() + f.tilt
+
+    def _divergence(self, pi: Array) -> float:
+        if self.name is None:
+            return float(self.cost.value)
+        return divergence(pi, self.target, as_generator(self.name))
 
     def solve(self, loss: Any, limit: Any, *others: Any) -> Optimum:
         total = cp.sum(self.pi) == 1
@@ -107,7 +119,7 @@ class _Program:
         return Optimum(
             distribution=pi,
             acceptance=float(kept.sum()),
-            divergence=divergence(pi, self.target, as_generator(self.name)),
+            divergence=self._divergence(pi),
             keep=np.divide(kept, self.draft, out=(self.target > 0) * 1.0, where=self.draft > 0),
             residual=residual(self.draft, pi),
             multipliers=(float(limit.dual_value), float(total.dual_value)),
@@ -148,7 +160,32 @@ def _f(name: Divergence, z: Any) -> Any:
             return cp.abs(z - 1) / 2
         case "tv2":
             return cp.maximum(cp.abs(z - 1), 4 * cp.abs(z - 1) - 2)
-    alpha = float(name.alpha or 0)
+        case "amari" if name.alpha is not None:
+            return _amari(float(name.alpha), z)
+        case _:
+            raise MentoredError(f"the convex programs have no divergence {shown(name.name)}")
+
+
+def _amari(alpha: float, z: Any) -> Any:
     if alpha in (0, 1):
         raise MentoredError("this α is too near 0 or 1 for float64; use reverse_kl or kl")
     return (cp.power(z, alpha, approx=False) - alpha * z + alpha - 1) / (alpha * (alpha - 1))
+
+
+def _own(f: Callable[[Any], Any], z: Any) -> Any:
+    probe = cp.Variable(len(CONVEXITY_GRID), nonneg=True, value=CONVEXITY_GRID)
+    advice = "write it with arithmetic and cvxpy's functions, as in cvxpy.abs(z - 1) ** 3"
+    try:
+        sample = f(probe)
+    except Exception as error:  # cvxpy raises bare Exceptions too
+        raise MentoredError(f"cvxpy cannot express this f; {advice}") from error
+    if not (isinstance(sample, cp.Expression) and sample.shape == probe.shape):
+        raise MentoredError(f"f must give one value for each ratio; {advice}")
+    if not sample.is_convex():
+        raise MentoredError(f"cvxpy cannot see that this f is convex; {advice}")
+    # cvxpy reads (z − 1)⁶ as infinite below 1, and would solve another problem in silence.
+    if not all(limit.value() for limit in sample.domain):
+        raise MentoredError(f"cvxpy defines this f for only some z > 0; {advice}")
+    if abs(sample.value[CONVEXITY_GRID == 1].item()) > _FEASIBLE:
+        raise MentoredError("f(1) must be 0")
+    return f(z)

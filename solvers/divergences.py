@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from mentored.solvers.inputs import SMALLEST, Array
-from mentored.spec.errors import MentoredError
+from mentored.spec.errors import MentoredError, shown
 from mentored.spec.rules import Divergence, parse_divergence
+
+CONVEXITY_GRID = 1.5 ** np.arange(-6.0, 7.0)  # where a user's f is tried
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +77,10 @@ _NAMED = {
 
 @lru_cache(maxsize=64)
 def _built_in(name: Divergence) -> Generator:
-    if name.alpha is None:
+    if name.name in _NAMED:
         return _NAMED[name.name]
+    if name.name != "amari" or name.alpha is None:
+        raise MentoredError(f"the float64 solver has no divergence {shown(name.name)}")
     alpha, beta = float(name.alpha), float(name.alpha - 1)
 
     def growth(log_z: Any, rate: float) -> Any:
@@ -112,14 +116,15 @@ def _own(function: Callable[[Any], Any]) -> Generator:
             raise MentoredError("f must give a number or ∞ for every ratio, 0 included")
         return values[()]
 
-    def far() -> float:
-        if not hasattr(function, "slope_at_infinity"):
-            raise MentoredError("this needs lim f(z)/z: pass a Generator with slope_at_infinity")
-        return float(function.slope_at_infinity)
-
-    grid = 1.5 ** np.arange(-6.0, 7.0)
+    grid = CONVEXITY_GRID
     with np.errstate(all="ignore"):
-        values = f(grid)
+        values = f(grid.copy())
         if not (values[6] == 0 and np.all(np.diff(np.diff(values) / np.diff(grid)) > -1e-9)):
             raise MentoredError("f must be convex, with f(1) = 0")
-    return Generator(f, far, lowest=None)
+    return Generator(f, lambda: slope_at_infinity(function), lowest=None)
+
+
+def slope_at_infinity(function: object) -> float:
+    if not hasattr(function, "slope_at_infinity"):
+        raise MentoredError("this needs lim f(z)/z: pass a Generator with slope_at_infinity")
+    return float(function.slope_at_infinity)

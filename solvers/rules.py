@@ -7,6 +7,7 @@ import numpy as np
 from mentored.solvers.curve import Curve
 from mentored.solvers.inputs import Array, pair
 from mentored.solvers.solution import Solution, residual
+from mentored.spec.errors import MentoredError, shown
 from mentored.spec.rules import Rule
 
 
@@ -22,16 +23,21 @@ def solve(draft: object, target: object, rule: Rule) -> Solution:
             return Curve(draft, target).at_budget(rule.divergence, value)
     p, q = pair(draft, target)
     allowed = q > 0
-    pi = q.copy()
-    if rule.name == "ensemble" and p[allowed].any():
-        pi = value * (p * allowed / p[allowed].sum()) + (1 - value) * q
-    elif rule.name == "lenience":
-        with np.errstate(all="ignore"):
-            kept = np.where(allowed, np.minimum(p, q / value), 0)
-        pi = kept + (p - kept).sum() * residual(p, q)
-    elif rule.alpha is not None:
-        alpha = float(rule.alpha) if p[allowed].all() else 0.0
-        pi = _carved(p, q, p**alpha * q ** (1 - alpha), value)
+    match rule.name:
+        case "lossless":
+            pi = q.copy()
+        case "ensemble":
+            drafted = p * allowed / p[allowed].sum() if p[allowed].any() else q
+            pi = value * drafted + (1 - value) * q
+        case "lenience":
+            with np.errstate(all="ignore"):
+                kept = np.where(allowed, np.minimum(p, q / value), 0)
+            pi = kept + (p - kept).sum() * residual(p, q)
+        case "boosted" if rule.alpha is not None:
+            alpha = float(rule.alpha) if p[allowed].all() else 0.0
+            pi = _carved(p, q, p**alpha * q ** (1 - alpha), value)
+        case _:
+            raise MentoredError(f"the float64 solver has no rule {shown(rule.name)}")
     ratios = pi[allowed] / q[allowed]
     a, b = max(0.0, float(ratios.max()) - 1), max(0.0, 1 - float(ratios.min()))
     return Solution(p, q, min(1.0, float(np.minimum(p, pi).sum())), a, b, lambda: pi)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mentored
+from mentored.spec.rules import RULES, Divergence, Rule
 from tests.reference.cases import P, Q, refused
 
 
@@ -60,3 +61,28 @@ def test_an_exact_solve_loads_no_floating_point_library():
     )
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert output.stdout.split() == ["set()", "set()"], output.stderr
+
+
+FLOATS = [[*map(float, P)], [*map(float, Q)]]
+
+
+@pytest.mark.parametrize("name", sorted(set(RULES) - {"diversed", "lossless"}))
+def test_every_rule_departs_from_the_target_alike_in_both_arithmetics(name):
+    rule = {"odds": "odds=2", "amari": "amari(2)=0.05"}.get(name, f"{name}=0.6")
+    exact, rounded = mentored.solve(P, Q, rule), mentored.solve(*FLOATS, rule)
+    assert exact.acceptance > F(1, 2)
+    assert rounded.distribution == pytest.approx([*map(float, exact.distribution)])
+
+
+@pytest.mark.parametrize("laws", [[P, Q], FLOATS])
+@pytest.mark.parametrize(
+    "rule", [Rule("new"), Rule("new", F(1, 2), F(1, 2)), (Divergence("new", F(2)), 1)]
+)
+def test_a_rule_that_an_arithmetic_lacks_is_an_error(laws, rule):
+    with refused("has no (rule|divergence) 'new'"):
+        mentored.solve(*laws, rule)
+
+
+def test_a_users_own_f_in_float64():
+    found = mentored.solve(*FLOATS, (lambda z: z * np.log(z), 0.05))
+    assert found.acceptance == pytest.approx(0.650277603, abs=1e-9)

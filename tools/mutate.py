@@ -2,32 +2,36 @@
 
 mutmut makes the mutants. Its own runner starts pytest once for each, which takes hours here, so
 this one records every test case once, swaps a mutant's code into the live function, and replays
-the cases that reach it. A mutant that outlasts `--seconds` of cases counts as a survivor.
+the cases that reach the changed line until one fails. A mutant that outlasts `--seconds` of cases
+counts as a survivor. With `--results`, a later run tries only survivors and changed functions.
 """
 
 import argparse
-import cProfile
 import gc
-import inspect
-import os
+import json
 import resource
 import signal
-import tempfile
+import sys
 import time
 from collections import Counter, defaultdict
-from contextlib import chdir, contextmanager
-from dataclasses import dataclass
-from difflib import ndiff
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial, wraps
-from importlib import import_module
 from pathlib import Path
 from random import Random
 
+import mpmath
 import pytest
 
-MODULES = """breakpoints carving curve divergences generators inputs numbers positions
-roots rules sample sequences solution boosting duals total_variation verification"""
-TESTS = "boosting curve divergences duals inputs rules verification"
+from mentored import reference
+from mentored.proofs_checks.claims import select
+from mentored.proofs_checks.runner import DIGITS, run_claim
+from mentored.proofs_checks.trial import Trial
+from tools.mutants import mutants
+
+TESTS = Path(__file__).parents[1] / "tests" / "reference"
+SOURCE = Path(reference.__file__).parent
+COMPANIONS = ["diversed", "saguaro", "smc"]  # their theorems are tested as claims
 
 
 @dataclass(eq=False)
@@ -38,7 +42,7 @@ class Case:
 
 
 class Recorder:
-    """A pytest plugin that notes which cases reach each function."""
+    """A pytest plugin that notes which cases reach each function, and each line."""
 
     def __init__(self):
         self.reaching = defaultdict(list)
@@ -51,21 +55,59 @@ class Recorder:
             else:
                 item.obj = self.recorded(item.obj)
 
+    def record_claim(self, claim):
+        def check(case):
+            with mpmath.workdps(DIGITS):
+                claim.check(case, trial := Trial())
+            return trial
+
+        recorded = self.recorded(check)
+        watched = replace(claim, check=lambda case, t: vars(t).update(vars(recorded(case))))
+        if run_claim(watched, examples=50).status == "failed":
+            raise SystemExit(f"{claim.id} must hold before it is mutated")
+
     def recorded(self, test):
         @wraps(test)
         def run(*args, **kwargs):
             start = time.process_time()
-            with cProfile.Profile() as profile:
-                test(*args, **kwargs)
+            with traced() as places:
+                result = test(*args, **kwargs)
+            seconds = time.process_time() - start
             self.turns[test] += 1
-            replay = partial(replayed, test, args, kwargs)
-            seconds, entries = time.process_time() - start, profile.getstats()
-            breadth = sum("/mentored/" in getattr(e.code, "co_filename", "") for e in entries)
-            case = Case(replay, seconds, self.turns[test] * breadth + 500 * seconds)
-            for entry in entries:
-                self.reaching[entry.code].append(case)
+            rank = self.turns[test] * len(places) / 8 + 500 * seconds
+            case = Case(partial(replayed, test, args, kwargs), seconds, rank)
+            for place in places:
+                self.reaching[place].append(case)
+            return result
 
         return run
+
+    def cases_for(self, mutant):
+        code = mutant.function.__code__
+        line = code.co_filename, code.co_firstlineno + mutant.line
+        return self.reaching.get(line) or self.reaching[code]  # a default has no line that runs
+
+
+@contextmanager
+def traced():
+    """The oracle's functions, and (file, line) pairs, that run inside the block."""
+    places, source = set(), str(SOURCE)
+
+    def on_line(frame, event, _):
+        places.add((frame.f_code.co_filename, frame.f_lineno))
+        return on_line
+
+    def on_call(frame, event, _):
+        if not frame.f_code.co_filename.startswith(source):
+            return None
+        places.add(frame.f_code)
+        return on_line
+
+    sys.settrace(on_call)
+    try:
+        yield places
+    finally:
+        sys.settrace(None)
 
 
 def replayed(test, args, kwargs):
@@ -74,7 +116,7 @@ def replayed(test, args, kwargs):
 
 
 def passes(case):
-    signal.setitimer(signal.ITIMER_PROF, 0.2 + 3 * case.seconds)
+    signal.setitimer(signal.ITIMER_PROF, 0.15 + 2 * case.seconds)
     try:
         case.run()
         signal.setitimer(signal.ITIMER_PROF, 0)
@@ -82,39 +124,6 @@ def passes(case):
         signal.setitimer(signal.ITIMER_PROF, 0)
         return False
     return True
-
-
-def mutants(name):
-    """(live function, mutation) for each of mutmut's mutants of a module."""
-    import libcst
-    from mutmut.mutation.file_mutation import create_mutations
-
-    module = import_module(f"mentored.reference.{name}")
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        os.mkdir("src")  # mutmut insists on finding a project
-        tree, mutations, *_ = create_mutations(name, inspect.getsource(module))
-    owners = dict.fromkeys(tree.body, module)
-    for node in tree.body:
-        if isinstance(node, libcst.ClassDef):
-            owners |= dict.fromkeys(node.body.body, getattr(module, node.name.value))
-    for mutation in mutations:
-        node = mutation.contained_by_top_level_function
-        if isinstance(node, libcst.FunctionDef):
-            yield getattr(owners[node], node.name.value), mutation
-
-
-def written_out(mutation):
-    """The mutated function's source, and the lines that changed."""
-    import libcst
-    from mutmut.mutation.file_mutation import deep_replace
-
-    node = mutation.contained_by_top_level_function
-    mutated = deep_replace(node, mutation.original_node, mutation.mutated_node)
-    before, after = (
-        libcst.Module([version.with_changes(decorators=[])]).code for version in (node, mutated)
-    )
-    lines = ndiff(before.splitlines(), after.splitlines())
-    return after, (" ".join(line.split()) for line in lines if line[0] in "+-")
 
 
 @contextmanager
@@ -127,50 +136,61 @@ def swapped(function, source):
         yield
 
 
-def killed(function, source, cases, seconds):
+def killed(mutant, cases, seconds):
     deadline = time.process_time() + seconds
-    with swapped(function, source):
+    with swapped(mutant.function, mutant.source):
         in_time = (case for case in cases if time.process_time() < deadline)
         killer = next((case for case in in_time if not passes(case)), None)
     if killer is None:
         return False
     cases.remove(killer)
     if not passes(killer):  # an earlier mutant spoilt something that this case shares
-        return killed(function, source, cases, seconds)
+        return killed(mutant, cases, seconds)
     cases.insert(0, killer)
     return True
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("modules", nargs="*", default=MODULES.split())
-    parser.add_argument("--seconds", type=float, default=0.5)
-    parser.add_argument("--sample", type=int, help="try only this many mutants")
-    options = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_AS, (2**32, 2**32))  # some mutants build endless numbers
+def recording(tests):
     recorder = Recorder()
-    files = [
-        str(Path(__file__).parents[1] / "tests" / "reference" / f"test_{name}.py")
-        for name in TESTS.split()
-    ]
-    if pytest.main(["-q", "-x", "--assert=plain", *files], plugins=[recorder]):
+    if pytest.main(["-q", "-x", "--assert=plain", *tests], plugins=[recorder]):
         raise SystemExit("the tests must pass before they are mutated")
-    signal.signal(signal.SIGPROF, signal.default_int_handler)
+    if tests == [str(TESTS)]:
+        for claim in select(COMPANIONS):
+            recorder.record_claim(claim)
     for cases in recorder.reaching.values():
         cases.sort(key=lambda case: case.rank)
+    return recorder
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("modules", nargs="*", default=[path.stem for path in sorted(SOURCE.glob("[a-z]*.py"))])
+    add("--seconds", type=float, default=0.3)
+    add("--results", type=Path, help="a file that lists the mutants killed so far")
+    add("--tests", nargs="+", default=[str(TESTS)], help="replay only these, as after adding some")
+    options = parser.parse_args()
+    known = options.results and options.results.exists()
+    dead = set(json.loads(options.results.read_text())) if known else set()
     everything = [mutant for name in options.modules for mutant in mutants(name)]
     Random(0).shuffle(everything)  # so that a run cut short is a fair sample
+    recorder = recording(options.tests)
+    resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))  # some mutants build endless numbers
+    signal.signal(signal.SIGPROF, signal.default_int_handler)
     gc.disable()  # a collection in the middle of a case could pass for an endless loop
     gc.freeze()
-    dead = 0
-    for tried, (function, mutation) in enumerate(everything[: options.sample], 1):
-        source, changes = written_out(mutation)
-        if killed(function, source, recorder.reaching[function.__code__], options.seconds):
-            dead += 1
+    count = 0
+    for tried, mutant in enumerate(everything, 1):
+        if mutant.key in dead or killed(mutant, recorder.cases_for(mutant), options.seconds):
+            dead.add(mutant.key)
+            count += 1
         else:
-            print(f"survived in {function.__qualname__}:", *changes)
-        if tried % 100 == 0 or tried in (options.sample, len(everything)):
-            print(f"{dead} killed of {tried} tried, out of {len(everything)}", flush=True)
+            print(f"survived in {mutant}")
+        if tried % 100 == 0 or tried == len(everything):
+            progress = f"{count} killed of {tried} tried, out of {len(everything)}"
+            print(f"{progress}, in {time.process_time():.0f} s of CPU", flush=True)
+            if options.results:
+                options.results.write_text(json.dumps(sorted(dead)))
             gc.collect()
 
 

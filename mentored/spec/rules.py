@@ -122,7 +122,7 @@ def _check_range(name: str, value: Fraction, written: str) -> None:
     if name == "odds":
         fits, span = 1 <= value <= MAX_VALUE, "between 1 and 1e30"
     elif name == "lenience":
-        fits, span = 0 < value <= 1, "above 0 and at most 1"
+        fits, span = Fraction(1, MAX_VALUE) <= value <= 1, "above 0 (at least 1e-30) and at most 1"
     elif name in ("acceptance", "ensemble"):
         fits, span = 0 <= value <= 1, "between 0 and 1"
     else:

@@ -224,7 +224,10 @@ def single(swarm: Swarm, trial: Trial) -> None:
 )
 def streaming(case: tuple[Swarm, Fraction], trial: Trial) -> None:
     swarm, threshold = case
-    system, start = smc._system(*swarm, threshold, 1, False), Particle((), Fraction(1))
+    system, start = (
+        smc._system(*swarm, threshold, 1, False, "systematic"),
+        Particle((), Fraction(1)),
+    )
     states, streamed = {State((start,) * swarm.particles, Fraction(0))}, False
     while states := {state for state in states if not system.is_over(state)}:
         following = set()

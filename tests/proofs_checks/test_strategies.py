@@ -62,20 +62,19 @@ def test_models_remember_the_last_token(models, prefix):
             model([3])
 
 
-JUNK = st.sampled_from([None, "3", -1, 0, 1, 2, 3, 2.5, float("nan"), True, False, [], 10**9])
+JUNK = [None, "3", -1, 2.5, float("nan"), [], 10**9]
+BUILDERS = [
+    (lambda size, zeros: strategies.distributions(size, zeros=zeros), 3, True),
+    (lambda a, b, ties: strategies.pairs(a, b, ties=ties).map(lambda p: p.draft), 2, 3, False),
+    (lambda size, n: strategies.model_pairs(size, memory=n).map(lambda m: m[0](())), 2, 2),
+]
 
 
 @seeded
-@given(JUNK, JUNK, JUNK, st.data())
-def test_bad_arguments_are_refused_at_once(first, second, flag, data):
-    builders = [
-        lambda: strategies.distributions(first, zeros=flag),
-        lambda: strategies.pairs(first, second, ties=flag).map(lambda pair: pair.draft),
-        lambda: strategies.model_pairs(first, memory=second).map(lambda models: models[0](())),
-    ]
-    for build in builders:
-        try:
-            strategy = build()
-        except MentoredError:
-            continue
-        assert is_law(data.draw(strategy))
+@given(st.sampled_from(BUILDERS), st.integers(0, 5), st.sampled_from(JUNK), st.data())
+def test_sound_arguments_draw_and_bad_ones_are_refused_at_once(builder, place, junk, data):
+    build, *arguments = builder
+    assert is_law(data.draw(build(*arguments)))
+    arguments[place % len(arguments)] = junk
+    with pytest.raises(MentoredError):
+        build(*arguments)

@@ -1,6 +1,7 @@
 """The worked example, strategies and second definitions that the oracle's tests share."""
 
 import math
+from contextlib import suppress
 from fractions import Fraction as F
 
 import mpmath
@@ -119,6 +120,51 @@ def forall(*strategies, examples=60):
         suppress_health_check=list(HealthCheck),
     )
     return lambda test: quick(given(*strategies)(test))
+
+
+def answer_or_refusal(function, arguments, place, value):
+    """The answers to sound arguments, which are never refused, and with junk in one place."""
+    answers = [function(*arguments)]
+    spoilt = list(arguments)
+    spoilt[place % len(spoilt)] = value
+    try:
+        answers.append(function(*spoilt))
+    except MentoredError as error:
+        message = str(error)
+        assert 0 < len(message) < 300
+    return answers
+
+
+_JUNK = [
+    None,
+    "x",
+    -1,
+    0,
+    1,
+    2,
+    0.5,
+    math.nan,
+    math.inf,
+    True,
+    [],
+    [0, 0],
+    [1, -1],
+    [2, 1],
+    {},
+    [[]],
+]
+
+
+def answers_with_junk(function, sound):
+    """The answers to sound keywords, and to whatever junk in one of them is not refused."""
+    answers = [function(**sound)]
+    for name in sound:
+        with refused(rf"\b{name}\b"):
+            function(**{**sound, name: object()})
+        for value in _JUNK:
+            with suppress(MentoredError):
+                answers.append(function(**{**sound, name: value}))
+    return answers
 
 
 def refused(message):

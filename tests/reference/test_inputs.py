@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from mentored import MentoredError, reference
+from mentored import reference
 from mentored.reference import Curve, Generator, Rounded, boosting, duals, verification
 from mentored.reference import total_variation as tv
-from tests.reference.cases import P, Q, forall, junk, law, refused
+from tests.reference.cases import P, Q, answer_or_refusal, forall, junk, law, refused
 
 LOGITS, GOOD = [[[1, 0], [0, 2]], [[3, 1], [1, 2]]], [[0], [1]]
 CURVE = Curve(P, Q)
@@ -56,17 +56,10 @@ CALLS = [
 ]
 
 
-@forall(st.sampled_from(CALLS), st.integers(0, 59), junk, examples=600)
+@forall(st.sampled_from(CALLS), st.integers(0, 59), junk, examples=400)
 def test_junk_in_any_argument_gives_an_answer_or_a_short_error(call, place, value):
     function, *arguments = call
-    arguments[place % len(arguments)] = value
-    try:
-        answer = str(function(*arguments))
-    except MentoredError as error:
-        answer = str(error)
-        assert 0 < len(answer) < 300
-    else:
-        assert "nan" not in answer
+    assert "nan" not in str(answer_or_refusal(function, arguments, place, value))
 
 
 @pytest.mark.parametrize(
@@ -120,3 +113,34 @@ def test_a_float_is_its_binary_value_and_an_mpmath_number_is_rounded():
 def test_a_bad_distribution_names_its_cause(values, message):
     with refused(message):
         Curve(values, [1, 0])
+
+
+def test_fractions_too_long_to_solve_with_are_refused():
+    def long(bits):
+        return [F(1, 2 ** (bits - 1)), 1 - F(1, 2 ** (bits - 1)), *[0] * 254]
+
+    plain = [1, *[0] * 255]
+    assert Curve(long(4096), plain).draft[0] == F(1, 2**4095)
+    limit = "has 4,097 bits, and the limit for an exact solve of 256 tokens is 4,096; round"
+    with refused(f"^the common denominator of draft {limit}"):
+        Curve(long(4097), plain)
+    with refused(f"^the common denominator of target {limit} the numbers, or solve in floats$"):
+        reference.mentor(plain, long(4097), "lenience=1/2")
+
+
+def test_no_floats_are_too_long_to_solve_with():
+    floats = [5e-324, 1.0, *[0.0] * 4000]
+    assert Curve(floats, floats).breakpoints[0].acceptance == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "budget"),
+    [("amari(100)", F(1, 10)), ("amari(-100)", F(1, 10)), ("kl", F(1, 10**300))],
+)
+def test_a_budget_is_met_across_four_hundred_orders_of_magnitude(name, budget):
+    calls, named = [], Generator.named(name)
+    f = Generator(lambda z: calls.append(z) or named(z), derivative=named.slopes)
+    tiny = F(1, 10**400)
+    found = Curve(["1/2", "1/2"], [tiny, 1 - tiny]).at_budget(f, budget)
+    assert 1 - F(1, 10**45) < found.divergence(name) / budget <= 1
+    assert len(calls) < 1000

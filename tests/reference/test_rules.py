@@ -4,8 +4,9 @@ import pytest
 from hypothesis import strategies as st
 
 import mentored
-from mentored.reference import Curve, Rounded, mentor
+from mentored.reference import Curve, Generator, Rounded, mentor, sequence_law, verification
 from mentored.reference import total_variation as tv
+from mentored.spec.rules import Divergence, Rule
 from tests.reference.cases import (
     P,
     Q,
@@ -171,3 +172,38 @@ def test_the_tv_optimal_set_is_what_attains_the_optimum(laws, weight, mixture):
 def test_bad_input_names_its_cause(call, message):
     with refused(message):
         call()
+
+
+def quartic(z):
+    return (z - 1) ** 4
+
+
+def test_a_users_own_f_is_a_rule_with_its_budget():
+    budget = F(3, 10) * quartic(F(4, 3)) + F(7, 10) * quartic(F(6, 7))
+    pi = law("2/15 4/15 9/35 12/35")
+    for rule in ((quartic, budget), (Generator(quartic), str(budget)), ("chi2", F(1, 21))):
+        assert mentor(P, Q, rule) == mentored.solve(P, Q, rule).distribution == pi
+        for given in (rule, lambda prefix, rule=rule: rule):
+            texts = sequence_law(lambda _: P, lambda _: Q, given, 1, 1)
+            assert tuple(texts.values()) == pi
+        assert verification.outcome_law([0], [P], [Q, Q], rule)[0, 2] == F(11, 15) * F(15, 56)
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (Generator(quartic), r"^an f is a rule only with its budget: pass \(f, budget\)$"),
+        ((1, 2, 3), r"^a rule with its own f is a pair \(f, budget\), not \(1, 2, 3\)$"),
+        ((quartic, -1), "^the budget must be at least 0, not -1$"),
+        ((3, 1), "^a divergence is a name"),
+        (Rule("new"), "^the oracle has no rule 'new'$"),
+        (Rule("new", F(1, 2), F(1, 2)), "^the oracle has no rule 'new'$"),
+        ((Divergence("new", F(2)), 1), "^the oracle has no divergence 'new'$"),
+        ("lenience=1e-400", "at least 1e-30"),
+    ],
+)
+def test_what_is_no_rule_is_refused(rule, message):
+    with refused(message):
+        mentor(P, Q, rule)
+    with refused(message):
+        sequence_law(lambda _: P, lambda _: Q, rule, 1, 1)

@@ -1,16 +1,13 @@
 """Saguaro's oracle against hand-worked values. Its theorems are claims."""
 
 import math
-from contextlib import suppress
 from fractions import Fraction as F
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from mentored import MentoredError
 from mentored.reference import saguaro
-from tests.reference.test_smc import JUNK, draft, target
+from tests.reference.cases import answers_with_junk
+from tests.reference.test_smc import draft, target
 
 
 def test_the_worked_fan_out():
@@ -75,11 +72,8 @@ GOOD = {
 
 
 @pytest.mark.parametrize("function", GOOD, ids=lambda function: function.__name__)
-@given(st.data())
-def test_junk_gives_an_answer_or_a_clear_error(function, data):
-    name = data.draw(st.sampled_from(list(GOOD[function])))
-    with suppress(MentoredError):
-        result = function(**{**GOOD[function], name: data.draw(JUNK)})
+def test_junk_gives_an_answer_or_a_clear_error(function):
+    for result in answers_with_junk(function, GOOD[function]):
         if isinstance(result, dict):
             assert sum(result.values()) == 1
         else:

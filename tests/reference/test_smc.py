@@ -1,22 +1,17 @@
 """SMC-SD's oracle against hand-worked values and a plain simulation. Its theorems are claims."""
 
-import math
 from collections import Counter
-from contextlib import suppress
 from fractions import Fraction as F
+from itertools import product
+from math import prod
 from random import Random
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from scipy.stats import chisquare
 
 from mentored import MentoredError
 from mentored.reference import smc
-from tests.gpu_impl.toys import FALSE_ALARM, fit
-
-JUNK = st.sampled_from(
-    [None, "x", -1, 0, 1, 2, 0.5, math.nan, math.inf, True, [], [0, 0], [1, -1], [2, 1], {}, [[]]]
-)
+from tests.reference.cases import answers_with_junk
 
 
 def draft(prefix):
@@ -43,7 +38,7 @@ def test_systematic_resampling_skips_a_particle_of_no_weight():
     assert smc.resampling_law([0, 1, 1]) == {(1, 1, 2): F(1, 2), (1, 2, 2): F(1, 2)}
 
 
-def simulated(random, collapse):
+def simulated(random, collapse=False, resampling="systematic"):
     texts, weights = [()] * 3, [1.0] * 3
     for _ in range(2):
         for slot, text in enumerate(texts):
@@ -54,18 +49,45 @@ def simulated(random, collapse):
             texts, weights = random.choices(texts, weights) * 3, [1.0] * 3
         elif sum(weights) ** 2 < 0.85 * 3 * sum(w * w for w in weights):
             uniform, edges = random.random(), [sum(weights[:n]) / sum(weights) for n in (1, 2)]
-            texts = [texts[sum((uniform + k) / 3 >= edge for edge in edges)] for k in range(3)]
+            points = [(uniform + k) / 3 for k in range(3)]
+            if resampling == "multinomial":
+                points = [random.random() for _ in range(3)]
+            texts = [texts[sum(point >= edge for edge in edges)] for point in points]
             weights = [1.0] * 3
     return random.choices(texts, weights)[0]
 
 
-@pytest.mark.parametrize("collapse", [False, True])
-def test_the_enumerated_law_is_that_of_a_simulation(collapse):
+@pytest.mark.parametrize("options", [{}, {"collapse": True}, {"resampling": "multinomial"}])
+def test_the_enumerated_law_is_that_of_a_simulation(options):
     random = Random(0)
-    counts = Counter(simulated(random, collapse) for _ in range(5000))
-    law = smc.sequence_law(draft, target, 3, 1, 4, ess_threshold=0.85, collapse=collapse)
+    counts = Counter(simulated(random, **options) for _ in range(5000))
+    law = smc.sequence_law(draft, target, 3, 1, 4, ess_threshold=0.85, **options)
     assert sum(law.values()) == 1
-    assert fit(counts, law) > FALSE_ALARM
+    assert set(counts) <= set(law)
+    expected = [5000 * float(chance) for chance in law.values()]
+    assert chisquare([counts[text] for text in law], expected).pvalue > 1e-6
+
+
+def test_multinomial_resampling_by_hand():
+    """Two particles and two rounds, with every draw and every pair of ancestors listed."""
+    expected = Counter()
+
+    def grown(texts):
+        for first, second in product(product(range(2), repeat=2), repeat=2):
+            longer = [texts[0] + first, texts[1] + second]
+            chance = prod(target(text[:-1])[text[-1]] / 2 for text in longer)
+            weights = [target(text[:-2])[text[-2]] for text in longer]
+            yield longer, [weight / sum(weights) for weight in weights], chance
+
+    for texts, shares, chance in grown([(), ()]):
+        draws = {(i, j): shares[i] * shares[j] for i, j in product(range(2), repeat=2)}
+        for (i, j), drawn in ({(0, 1): 1} if shares[0] == shares[1] else draws).items():
+            for longer, last, more in grown([texts[i], texts[j]]):
+                for text, share in zip(longer, last, strict=True):
+                    expected[text] += chance * drawn * more * share
+    options = {"ess_threshold": 1, "resampling": "multinomial"}
+    assert smc.sequence_law(draft, target, 2, 1, 4, **options) == expected
+    assert smc.sequence_law(draft, target, 2, 1, 4, ess_threshold=1) != expected
 
 
 def test_a_round_that_zeroes_every_weight_is_redone_by_the_target():
@@ -92,17 +114,15 @@ GOOD = {
     **dict.fromkeys(
         (smc.sequence_law, smc.run_law),
         {"draft": draft, "target": target, "particles": 2, "draft_length": 1, "length": 2}
-        | {"eos": None, "ess_threshold": 1, "power": 1, "collapse": False},
+        | {"eos": None, "ess_threshold": 1, "power": 1, "collapse": False}
+        | {"resampling": "multinomial"},
     ),
 }
 
 
 @pytest.mark.parametrize("function", GOOD, ids=lambda function: function.__name__)
-@given(st.data())
-def test_junk_gives_an_answer_or_a_clear_error(function, data):
-    name = data.draw(st.sampled_from(list(GOOD[function])))
-    with suppress(MentoredError):
-        result = function(**{**GOOD[function], name: data.draw(JUNK)})
+def test_junk_gives_an_answer_or_a_clear_error(function):
+    for result in answers_with_junk(function, GOOD[function]):
         if isinstance(result, dict):
             assert float(sum(result.values())) == 1
         else:

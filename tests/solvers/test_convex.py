@@ -1,14 +1,16 @@
 """The convex programs, which know nothing of the clamp, against the exact curve."""
 
+import math
+
 import cvxpy
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from mentored import MentoredError
-from mentored.reference import Curve, duals
+from mentored.reference import Curve, Generator, duals
 from mentored.solvers import convex
-from tests.reference.cases import NAMES, P, Q, forall, junk, refused
+from mentored.spec.rules import Divergence
+from tests.reference.cases import NAMES, P, Q, answer_or_refusal, forall, junk, refused
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -61,7 +63,13 @@ def test_a_solve_that_is_cut_short_is_not_an_answer(monkeypatch):
     [
         (([], Q, "kl", 1), "draft is empty"),
         ((P, [1], "kl", 1), "4 tokens but target has 1"),
-        ((P, Q, abs, 1), "a divergence is a name"),
+        ((P, Q, 3, 1), "a divergence is a name"),
+        ((P, Q, lambda z: z * math.log(z), 1), "cannot express this f"),
+        ((P, Q, lambda z: 0, 1), "one value for each ratio"),
+        ((P, Q, lambda z: (z - 1) ** 2 / z, 1), "cannot see that this f is convex"),
+        ((P, Q, lambda z: (z - 1) ** 6, 1), "for only some z"),
+        ((P, Q, lambda z: z**2, 1), r"f\(1\) must be 0"),
+        ((P, Q, Divergence("new", 2), 1), "no divergence 'new'"),
         ((P, Q, "kl", float("nan")), "must be finite"),
         ((P, Q, "amari(1e-400)", 1), "too near 0 or 1"),
     ],
@@ -71,12 +79,39 @@ def test_bad_input_names_its_cause(program, arguments, message):
         program(*arguments)
 
 
-@forall(st.sampled_from([convex.md1, convex.md2, convex.dual]), st.integers(0, 3), junk)
+@forall(
+    st.sampled_from([convex.md1, convex.md2, convex.dual]), st.integers(0, 3), junk, examples=30
+)
 def test_junk_in_any_argument_gives_a_distribution_or_an_error(program, place, value):
-    arguments = [P, Q, "kl", 0.6]
-    arguments[place] = value
-    try:
-        found = program(*arguments)
-    except MentoredError:
-        return
-    assert found.distribution.sum() == pytest.approx(1, abs=1e-6)
+    for found in answer_or_refusal(program, [P, Q, "kl", 0.6], place, value):
+        assert found.distribution.sum() == pytest.approx(1, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("written", "f"),
+    [
+        (lambda z: (z - 1) ** 4, lambda z: (z - 1) ** 4),
+        (lambda z: cvxpy.abs(z - 1) ** 3, lambda z: abs(z - 1) ** 3),
+        (lambda z: -cvxpy.entr(z), "kl"),
+        (Generator(lambda z: z**2 - 1, derivative=lambda z: 2 * z).centred(), "chi2"),
+        (Generator.named("hellinger"), "hellinger"),
+    ],
+)
+def test_a_users_own_f_agrees_with_the_clamp(written, f):
+    exact = Curve(P, Q).at_budget(f, 0.05)
+    acceptance = float(exact.acceptance)
+    for found in (
+        convex.md1(P, Q, written, 0.05),
+        convex.md2(P, Q, written, 0.05),
+        convex.dual(P, Q, written, acceptance),
+    ):
+        assert (found.acceptance, found.divergence) == pytest.approx((acceptance, 0.05), abs=1e-6)
+
+
+def test_a_users_own_f_prices_mass_that_the_target_rules_out():
+    p, q = [0.5, 0.5], [1, 0]
+    f = Generator(lambda z: (z - 1) ** 2, slope_at_infinity=10)
+    found = convex.md1(p, q, f, 1.01, beyond_support=True)  # 0.1² + 10 · 0.1
+    assert found.acceptance == pytest.approx(0.6, abs=1e-6)
+    with refused("slope_at_infinity"):
+        convex.md1(p, q, lambda z: (z - 1) ** 2, 1, beyond_support=True)

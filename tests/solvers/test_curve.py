@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from mentored import MentoredError, reference, solve
+from mentored import reference, solve
 from mentored.solvers import Curve
 from tests.reference.cases import (
     NAMES,
     P,
     Q,
+    answer_or_refusal,
     forall,
     junk,
     names,
@@ -179,10 +180,6 @@ CALLS = [
 @forall(st.sampled_from(CALLS), st.integers(0, 5), junk, examples=300)
 def test_junk_in_any_argument_gives_an_answer_or_an_error(call, place, value):
     function, *arguments = call
-    arguments[place % len(arguments)] = value
-    try:
-        answer = function(*arguments)
-    except MentoredError:
-        return
-    assert "nan" not in str(answer)
-    assert float(sum(getattr(answer, "distribution", [1]))) == pytest.approx(1)
+    for answer in answer_or_refusal(function, arguments, place, value):
+        assert "nan" not in str(answer)
+        assert float(sum(getattr(answer, "distribution", [1]))) == pytest.approx(1)
