@@ -10,7 +10,7 @@ from importlib import import_module
 
 import mentored
 from mentored.cli import commands
-from mentored.cli.output import note
+from mentored.cli.output import note, plain_warnings
 from mentored.spec.errors import MentoredError
 
 BAD_INPUT = 2
@@ -28,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        status: int = args.run(args)
+        with plain_warnings():
+            status: int = args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes stdout again at exit, which would fail a second time.

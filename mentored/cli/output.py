@@ -3,8 +3,12 @@
 import json
 import re
 import sys
-import unicodedata
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.cells import cell_len
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -19,6 +23,24 @@ def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Print each warning that is meant for users once, on one line."""
+    seen: set[str] = set()
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if category is not UserWarning:
+            usual(message, category, *where, **more)
+        elif str(message) not in seen:
+            seen.add(str(message))
+            note(f"mentored: warning: {message}")
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
+
+
 def print_json(result: Mapping[str, object]) -> None:
     """Print strict JSON: NaN and infinity are refused."""
     print(json.dumps(result, allow_nan=False))
@@ -26,21 +48,16 @@ def print_json(result: Mapping[str, object]) -> None:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> None:
     """Print aligned columns: the first `left` flush left, the others flush right."""
+    # Not rich's Table, which takes minutes over the million rows that `solve` may print.
     lines = [
         [printable(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in line]
         for line in (header, *rows)
     ]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)]
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
         cells = (
             cell + gap if column < left else gap + cell
             for column, (cell, gap) in enumerate(zip(line, gaps, strict=True))
         )
         print("  ".join(cells).rstrip())
-
-
-def _width(text: str) -> int:
-    """The terminal columns that `text` takes."""
-    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in spacing)

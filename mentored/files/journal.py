@@ -9,27 +9,41 @@
                 journal.record(row, {"text": ...})        # at any time, in any order
 
 Each line is one JSON object: `version`, `index`, `id` (if the input has one), `prompt`, `answer`
-(likewise), the caller's fields, and `run`, which holds the settings and a digest of the prompts.
+(likewise), the row's other columns, the caller's fields, and `run`, which holds the settings and a
+digest of the prompts.
 There is no header line, so that pandas or jq sees one object per row.
 """
 
 import hashlib
 import json
 import os
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
+
+from filelock import lock_descriptor
 
 from mentored.files.atomic import check_writable
 from mentored.files.paths import PathLike, as_path, failure, same_file
 from mentored.files.prompts import PromptRow, read_prompts
+from mentored.files.template import Template
 from mentored.spec.errors import MentoredError, shown
 
 VERSION = 1
 
 _LINE_START = b'{"version": %d, "index": ' % VERSION
 _MAX_LINE = 2**28
+_OWN_KEYS = (
+    "version",
+    "index",
+    "prompt",
+    "run",
+    "error",
+    "text",
+    "token_ids",
+    "finish_reason",
+    "stats",
+)
 _ADVICE = "Choose another output file, or delete this one to start again"
 
 
@@ -38,6 +52,7 @@ class Journal:
 
     `settings` is any JSON mapping of what decides the results. Leave out what may change between
     a run and its resumption, such as the batch size, or a seed that the user did not choose.
+    Those named in `unchecked` are not compared with the file's, for a file of an earlier release.
     Opening raises `MentoredError`, with nothing changed, if `output` holds anything but results
     of these prompts and settings, is the input, or is in use.
 
@@ -45,16 +60,24 @@ class Journal:
     `failed` those of them recorded with an `error`. Memory is one bit a row.
     """
 
-    def __init__(self, output: PathLike, source: PathLike, settings: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        output: PathLike,
+        source: PathLike,
+        settings: Mapping[str, object],
+        template: Template | None = None,
+        unchecked: Collection[str] = (),
+    ) -> None:
         self._path, self._source = check_writable(output), source
+        self._template, self._unchecked = template, unchecked
         if same_file(output, source):
             raise MentoredError(f"{output} is the input file. Choose another output file")
         for path in (self._path, as_path(source)):
             if path.exists() and not path.is_file():
                 raise MentoredError(f"{path} must be a regular file, so that a run can resume")
-        self.total, digest = _survey(source)
+        self.total, self._digest, self._bare_digest = _survey(self._rows(), source)
         self.done = self.failed = 0
-        self._run = {"prompts": digest, "settings": json.loads(json.dumps(dict(settings)))}
+        self._run = {"prompts": self._digest, "settings": json.loads(json.dumps(dict(settings)))}
         self._recorded = bytearray(self.total // 8 + 1)
         self._is_new = not os.path.lexists(self._path)
         try:
@@ -69,13 +92,13 @@ class Journal:
     def pending(self) -> Iterator[PromptRow]:
         """Stream the rows that have no result yet, bad ones included."""
         digest = hashlib.sha256()
-        for row in read_prompts(self._source):
+        for row in self._rows():
             digest.update(_identity(row))
             if row.index >= self.total:
                 break
             if not self.is_done(row.index):
                 yield row
-        if digest.hexdigest()[:16] != self._run["prompts"]:
+        if digest.hexdigest()[:16] != self._digest:
             raise MentoredError(f"{self._source} changed while it was being read")
 
     def is_done(self, index: int) -> bool:
@@ -89,6 +112,10 @@ class Journal:
         given = {"id": row.id, "prompt": row.prompt, "answer": row.answer}
         entry: dict[str, object] = {"version": VERSION, "index": row.index}
         entry |= {key: value for key, value in given.items() if value is not None}
+        for name, value in row.columns.items():
+            while name in _OWN_KEYS or name in entry or name in result:
+                name = f"input_{name}"
+            entry[name] = value
         line = json.dumps({**entry, **result, "run": self._run}, allow_nan=False)
         unwritten = memoryview(line.encode() + b"\n")
         try:
@@ -99,6 +126,12 @@ class Journal:
             self._file.close()  # a later line would bury the torn one
             raise failure("write", self._path, error) from None
         self._mark(row.index, result)
+
+    def entries(self) -> list[dict[str, Any]]:
+        """What has been recorded, in the input's order."""
+        with self._reader() as file:
+            entries = [json.loads(line) for line in file if line.strip()]
+        return sorted(entries, key=lambda entry: entry["index"])
 
     def close(self) -> None:
         """Release the file. One that this run made and never wrote to is removed."""
@@ -113,26 +146,23 @@ class Journal:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _rows(self) -> Iterator[PromptRow]:
+        return read_prompts(self._source, self._template, with_settings=True)
+
     def _lock(self) -> None:
         """The system drops the lock when the process ends, however it ends."""
-        try:
-            if sys.platform == "win32":
-                import msvcrt
+        with suppress(OSError):  # some network file systems have no locks
+            if not lock_descriptor(self._file.fileno(), blocking=False):
+                raise MentoredError(f"{self._path} is in use by another run")
 
-                self._file.seek(2**31 - 2)  # a locked byte cannot be read, so take a far one
-                msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise MentoredError(f"{self._path} is in use by another run") from None
-        except OSError:
-            pass  # some network file systems have no locks
+    def _reader(self) -> BinaryIO:
+        """Through the locked descriptor: on Windows no other may read."""
+        self._file.seek(0)
+        return open(self._file.fileno(), "rb", closefd=False)
 
     def _resume(self) -> None:
         """Check every line, and only then mend the last."""
-        with self._path.open("rb") as file:
+        with self._reader() as file:
             sound, line = 0, b"\n"
             for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), b""), 1):
                 try:
@@ -154,18 +184,20 @@ class Journal:
             raise self._refusal(f"line {number} is not a result of mentored generate")
         if entry.get("version") != VERSION:
             raise self._refusal(f"it has version {shown(entry.get('version'))}, not {VERSION}")
-        if run.get("prompts") != self._run["prompts"]:
+        # The first release left a row's system message and settings out of its digest.
+        if run.get("prompts") not in (self._digest, self._bare_digest if self._unchecked else ""):
             raise self._refusal(f"it was made from other prompts than those in {self._source}")
         then, now = run["settings"], self._run["settings"]
         if changes := [
             f"{key} was {shown(then.get(key))} and is now {shown(now.get(key))}"
             for key in {**then, **now}
-            if then.get(key) != now.get(key)
+            if then.get(key) != now.get(key) and key not in self._unchecked
         ]:
             raise self._refusal(f"it was made with other settings ({'; '.join(changes)})")
         index = entry.get("index")
         if type(index) is not int or not 0 <= index < self.total or self.is_done(index):
             raise self._refusal(f"line {number} has a wrong or repeated index")
+        self._run = run  # every line of a file says the same
         return index
 
     def _mark(self, index: int, result: Mapping[str, object]) -> None:
@@ -177,19 +209,29 @@ class Journal:
         return MentoredError(f"cannot add to {self._path}: {reason}. {_ADVICE}")
 
 
-def _survey(source: PathLike) -> tuple[int, str]:
-    """The number of rows, and a digest that saving the file another way does not change."""
-    digest, total, good, first_error = hashlib.sha256(), 0, 0, None
-    for row in read_prompts(source):
+def recorded_settings(output: PathLike) -> dict[str, Any] | None:
+    """The settings in a results file. None for any other file, which `Journal` will judge."""
+    with suppress(OSError, ValueError, RecursionError, LookupError, TypeError):
+        if as_path(output).is_file():
+            with as_path(output).open("rb") as file:
+                return {**json.loads(file.readline(_MAX_LINE))["run"]["settings"]}
+    return None
+
+
+def _survey(rows: Iterator[PromptRow], source: PathLike) -> tuple[int, str, str]:
+    """The number of rows, and two digests that saving the file another way does not change."""
+    digest, bare, total, good, first_error = hashlib.sha256(), hashlib.sha256(), 0, 0, None
+    for row in rows:
         digest.update(_identity(row))
+        bare.update(json.dumps([row.id, row.bare_prompt], sort_keys=True).encode())
         total, good, first_error = total + 1, good + (not row.error), first_error or row.error
     if not good:
         raise MentoredError(f"{source} has no usable row; {first_error}")
-    return total, digest.hexdigest()[:16]
+    return total, digest.hexdigest()[:16], bare.hexdigest()[:16]
 
 
 def _identity(row: PromptRow) -> bytes:
-    return json.dumps([row.id, row.prompt], sort_keys=True).encode()
+    return json.dumps([row.id, row.prompt, row.settings], sort_keys=True).encode()
 
 
 def _is_torn(line: bytes, number: int) -> bool:

@@ -1,105 +1,101 @@
-"""The prompts of `--input`: plain text, JSON Lines, a JSON list or a table."""
+"""The prompts of `--input`: plain text, JSON Lines, a JSON list, a table or Parquet."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
-from typing import Any
 
+from mentored.files import sheets
+from mentored.files.messages import is_message, parse_json
 from mentored.files.paths import PathLike, as_path
+from mentored.files.rows import CHAT_KEYS, PROMPT_KEYS, USUAL_PROMPT_KEYS, PromptRow, read_row
 from mentored.files.tables import Table, column_name, find_header, read_table
+from mentored.files.template import Template
 from mentored.files.text import MAX_LINE, Line, joined, peek, read_lines
 from mentored.spec.errors import MentoredError, shown
 
-Messages = list[dict[str, Any]]
+__all__ = ["PromptRow", "read_prompts"]
 
-_PROMPT_KEYS = ("prompt", "question", "messages")
-_KEYS = (*_PROMPT_KEYS, "answer", "id")
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
-
-
-@dataclass(frozen=True)
-class PromptRow:
-    """One row of an input file. Either `prompt` or `error` is None."""
-
-    index: int  # from 0, counting bad rows but not blank lines
-    line: int  # from 1
-    prompt: str | Messages | None
-    answer: str | None = None
-    id: str | int | None = None
-    error: str | None = None
-
+_TITLE = re.compile(r"(?!sep=)\W*\w")  # Excel's sep=; names the separator
+_MOST_NAMED = 20  # unused columns
 
 # A line number, and what stands there: a JSON value, or the reason why there is none.
 _Entry = tuple[int, object]
 
 
-def read_prompts(path: PathLike) -> Iterator[PromptRow]:
+def read_prompts(
+    path: PathLike, template: Template | None = None, with_settings: bool = False
+) -> Iterator[PromptRow]:
     """Stream the rows of a file. A bad row carries its `error`, and the next is read as usual.
 
     A fault of the whole file raises `MentoredError`: in this call if it is missing, has no rows
-    or lacks a prompt column, and while iterating if its encoding fails further down.
+    or lacks a prompt column, and while iterating if its encoding fails further down. A warning
+    names the unused columns, which include a row's own settings unless `with_settings`.
     """
-    rows = (_row(index, *entry) for index, entry in enumerate(_entries(path)))
+    entries = enumerate(_entries(path, template))
+    rows = (read_row(index, *entry, template, with_settings) for index, entry in entries)
     first = next(rows, None)
     if first is None:
         raise MentoredError(f"{path} has no prompts")
-    return chain([first], rows)
+    return _naming_unused(chain([first], rows), path)
 
 
-def _entries(path: PathLike) -> Iterator[_Entry]:
-    first, lines = peek(read_lines(path), path)
+def _naming_unused(rows: Iterable[PromptRow], path: PathLike) -> Iterator[PromptRow]:
+    named: set[str] = set()
+    for row in rows:
+        if (new := [name for name in row.unused if name not in named]) and len(named) < _MOST_NAMED:
+            named.update(new)
+            listed = ", ".join(map(shown, new[:_MOST_NAMED]))
+            warnings.warn(f"{path}: no prompt uses {listed}", stacklevel=2)
+        yield row
+
+
+def _entries(path: PathLike, template: Template | None) -> Iterator[_Entry]:
+    keys = template.fields if template else PROMPT_KEYS
     suffix = as_path(path).suffix.lower()
+    if suffix in sheets.PARQUET:
+        columns, records = sheets.read_parquet(path)
+        _check_columns(path, columns, template, f"it has {shown(columns, 200)}")
+        return enumerate(records, 1)
+    if suffix in sheets.WORKBOOKS:
+        first, lines = peek(sheets.read_sheet(path, keys), path)
+        return _table_entries(path, first, lines, template)
+    first, lines = peek(read_lines(path), path)
     if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(first.text):
         uncommented = (line for line in lines if not line.text.lstrip().startswith(("#", "//")))
         first, lines = peek((line for line in uncommented if line.text.strip()), path)
         if _starts_document(first, suffix):
             return _json_document(lines, path)
-        return ((line.number, _json(line.text)) for line in lines)
+        return ((line.number, parse_json(line.text)) for line in lines)
     if first.text.strip() in ("[", "{"):
         return _json_document(lines, path)
-    if suffix in (".csv", ".tsv", ".tab") or _is_header(first):
-        table = read_table(lines, _KEYS)
-        if table is None or not set(table.columns) & set(_PROMPT_KEYS):
-            raise MentoredError(
-                f"{path} has no column named prompt, question or messages: it starts with"
-                f" {shown(first.text)}. For one prompt a line, end the file's name in .txt"
-            )
-        if twice := [key for key in _KEYS if table.columns.count(key) > 1]:
-            raise MentoredError(f"{path} has two columns named {twice[0]}")
-        return _table_entries(table)
+    if suffix in (".csv", ".tsv", ".tab") or _is_header(first, keys):
+        return _table_entries(path, first, lines, template)
     return ((line.number, line.text.rstrip()) for line in lines if line.text.strip())
 
 
-def _is_header(line: Line) -> bool:
+def _is_header(line: Line, keys: Collection[str]) -> bool:
     """Whether a file that may be plain text starts as a table. "Question, if I may" does not."""
-    header = find_header([line], _PROMPT_KEYS)
+    header = find_header([line], keys)
     if header is None:
         return False
-    _, separator, names = header
-    return separator == "\t" or "answer" in names or not re.search(r"[ ?!]", "".join(names))
+    names = header.columns
+    if len(names) == 1:
+        return names[0] in USUAL_PROMPT_KEYS
+    return header.separator == "\t" or "answer" in names or not re.search(r"[ ?!]", "".join(names))
 
 
 def _starts_document(first: Line, suffix: str) -> bool:
     """Whether this is one JSON text, as opposed to a value on each line."""
-    value = _json(first.text)
+    value = parse_json(first.text)
     if isinstance(value, list):
-        return not (value and isinstance(value[0], dict) and "role" in value[0])
+        return not (value and is_message(value[0]))
     unfinished = isinstance(value, MentoredError)
     start = first.text.strip()
     return unfinished and (start == "{" or start.startswith("[") or suffix == ".json")
-
-
-def _json(text: str) -> object:
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        return MentoredError(f"not valid JSON ({error.msg}, column {error.colno})")
-    except (ValueError, RecursionError):
-        return MentoredError("the JSON is too deeply nested, or has a huge number")
 
 
 def _json_document(lines: Iterable[Line], path: PathLike) -> Iterator[_Entry]:
@@ -119,75 +115,48 @@ def _json_document(lines: Iterable[Line], path: PathLike) -> Iterator[_Entry]:
         yield line, value
 
 
-def _table_entries(table: Table) -> Iterator[_Entry]:
+def _table_entries(
+    path: PathLike, first: Line, lines: Iterator[Line], template: Template | None
+) -> Iterator[_Entry]:
+    keys = template.fields if template else PROMPT_KEYS
+    table = read_table(lines, {*keys, *CHAT_KEYS, "answer", "id"})
+    found = f"it starts with {shown(first.text)}"
+    _check_columns(path, table.headings if table else [], template, found)
+    assert table is not None
+    if title := [line for line in table.title if _TITLE.match(line.text)]:
+        skipped = f"the {len(title)} lines from " if len(title) > 1 else ""
+        warnings.warn(
+            f"{path}: left out {skipped}{shown(title[0].text)}, above the header", stacklevel=2
+        )
+    return _records(table)
+
+
+def _check_columns(
+    path: PathLike, headings: Iterable[str], template: Template | None, found: str
+) -> None:
+    columns = [column_name(heading) for heading in headings]
+    if template is not None:
+        if missing := [field for field in template.fields if field not in columns]:
+            raise MentoredError(f"{path} has no column {missing[0]} for the template: {found}")
+    elif not set(columns) & set(PROMPT_KEYS):
+        raise MentoredError(
+            f"{path} has no column named prompt, question, messages, instruction or text: {found}."
+            ' Name one with generate\'s --template "{column}". For one prompt a line, end the'
+            " file's name in .txt"
+        )
+    used = template.fields if template else USUAL_PROMPT_KEYS
+    if twice := [key for key in (*used, "answer", "id") if columns.count(key) > 1]:
+        raise MentoredError(f"{path} has two columns named {twice[0]}")
+
+
+def _records(table: Table) -> Iterator[_Entry]:
+    keys: list[str] = []
+    for place, (heading, name) in enumerate(zip(table.headings, table.columns, strict=True)):
+        is_first = name and name not in table.columns[:place]
+        keys.append(heading.strip() if is_first else f"column {place + 1}")
     for row in table.rows:
         if row.error:
             yield row.line, MentoredError(row.error)
         else:
-            yield row.line, dict(zip(table.columns, row.cells, strict=True))
-
-
-def _row(index: int, line: int, value: object) -> PromptRow:
-    record = value if isinstance(value, dict) else {"prompt": value}
-    fields = {column_name(key): field for key, field in record.items() if not _is_blank(field)}
-    given = fields.get("id")
-    label = given if given is None or isinstance(given, str | int) else json.dumps(given)
-    try:
-        if isinstance(value, MentoredError):
-            raise value
-        prompt, reply = _prompt(fields, list(record))
-        return PromptRow(index, line, prompt, _answer(fields.get("answer", reply)), label)
-    except MentoredError as error:
-        return PromptRow(index, line, None, None, label, f"line {line}: {error}")
-
-
-def _is_blank(field: object) -> bool:
-    if isinstance(field, str):
-        return not field.strip()
-    return field is None or field != field  # pandas writes a missing value as NaN
-
-
-def _prompt(fields: dict[str, object], keys: Sequence[str]) -> tuple[str | Messages, str | None]:
-    """The prompt, and the assistant's reply if a conversation ends with one."""
-    key = next((key for key in _PROMPT_KEYS if key in fields), None)
-    if key is None:
-        if set(map(column_name, keys)) & set(_PROMPT_KEYS):
-            raise MentoredError("the prompt is empty")
-        raise MentoredError(f"no prompt, question or messages among the keys {shown(keys)}")
-    prompt = fields[key]
-    if key == "messages" and isinstance(prompt, str):  # a cell of a table
-        prompt = _json(prompt)
-        if isinstance(prompt, MentoredError):
-            raise MentoredError(f"messages is {prompt}")
-    if key != "messages" and not isinstance(prompt, list):
-        return _text(prompt, f"the {key}"), None
-    if not isinstance(prompt, list) or not prompt:
-        raise MentoredError(f"{key} must be a list of chat messages, not {shown(prompt)}")
-    messages = [_message(message) for message in prompt]
-    if len(messages) > 1 and messages[-1]["role"] == "assistant":
-        return messages[:-1], messages[-1]["content"]
-    return messages, None
-
-
-def _message(message: object) -> dict[str, Any]:
-    if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
-        raise MentoredError(f"a chat message needs a role and a content, not {shown(message)}")
-    content = message["content"]
-    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
-        content = "".join(_text(part["text"], "a message's text") for part in content)
-    role = _text(message["role"], "a message's role").strip().lower()
-    return {**message, "role": role, "content": _text(content, "a message's content")}
-
-
-def _answer(answer: object) -> str | None:
-    if isinstance(answer, int | float):
-        return json.dumps(answer)
-    return None if answer is None else _text(answer, "the answer")
-
-
-def _text(value: object, what: str) -> str:
-    if not isinstance(value, str):
-        raise MentoredError(f"{what} must be text, not {shown(value)}")
-    if found := _NOT_TEXT.search(value):
-        raise MentoredError(f"{what} holds U+{ord(found[0]):04X}, which is not text")
-    return value
+            cells = zip(keys, table.columns, row.cells, strict=True)
+            yield row.line, {key: cell for key, name, cell in cells if name or cell}

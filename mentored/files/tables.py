@@ -1,9 +1,6 @@
-"""Tables as people and spreadsheets save them.
+"""Tables as people and spreadsheets save them: below a title, with any separator."""
 
-The `csv` module is not used: it reads on to the end of the file after one stray quote, drops
-quotes that are part of the text, and has a process-wide limit on the size of a cell.
-"""
-
+import csv
 import re
 import unicodedata
 from collections import deque
@@ -16,7 +13,7 @@ from mentored.files.text import MAX_LINE, Line
 SEPARATORS = (",", ";", "\t", "|")
 MAX_TITLE_LINES = 50
 
-_UP_TO_CLOSING_QUOTE = re.compile(r'(?:[^"]++|"")*+')
+_NO_SEPARATOR = "\uffff"  # not a character, so no text holds it
 _MARKDOWN_RULE = re.compile(r"[\s|:+]*-[-\s|:+]*")
 
 
@@ -25,12 +22,25 @@ class Row:
     line: int
     cells: Sequence[str]
     error: str | None = None
+    height: int = 1  # in lines
+
+
+@dataclass(frozen=True)
+class Header:
+    place: int  # how many lines stand above it
+    separator: str  # empty if there is one column
+    cells: Sequence[str]
+
+    @property
+    def columns(self) -> list[str]:
+        return [column_name(cell) for cell in self.cells]
 
 
 @dataclass(frozen=True)
 class Table:
+    title: Sequence[Line]  # what stands above the header
+    headings: Sequence[str]  # as they are written
     columns: Sequence[str]  # as `column_name` spells them
-    separator: str  # empty if there is one column
     rows: Iterator[Row]  # none is blank, and each has a cell for every column or an error
 
 
@@ -40,20 +50,24 @@ def column_name(text: str) -> str:
 
 
 def find_header(
-    lines: Iterable[Line], wanted: Collection[str], separators: Sequence[str] = SEPARATORS
-) -> tuple[Line, str, list[str]] | None:
-    """The line that names most of the `wanted` columns, its separator, and its column names."""
-    best, best_score = None, (0, False)
-    for line in lines:
-        for separator in ("", *separators):
-            names = [column_name(cell) for cell in next(_rows([line], separator)).cells]
-            # A title such as "Prompt" can stand above a header of several columns.
-            score = (len(set(names) & set(wanted)), sum(map(bool, names)) > 1)
-            believable = best is None or best[0] == line or _only_names(set(names) - set(wanted))
-            if score[0] and score > best_score and believable:
-                best, best_score = (line, separator, names), score
-        if best_score[1] and best_score[0] > 1:
+    lines: Sequence[Line], wanted: Collection[str], separators: Sequence[str] = SEPARATORS
+) -> Header | None:
+    """The first line that names `wanted` columns, unless it is a title above a better one."""
+    best, best_score, place = None, (0, False), 0
+    while place < len(lines):
+        rows = {mark: next(_rows(lines[place:], mark)) for mark in ("", *separators)}
+        if best is not None and rows[best.separator].error:
+            break  # a long quoted cell, whose lines are no headers
+        for separator, row in rows.items():
+            header = Header(place, separator, row.cells)
+            names = set(header.columns) - {""}
+            score = (len(names & set(wanted)), len(names) > 1)
+            believable = best is None or best.place == place or _only_names(names - set(wanted))
+            if score[0] and score > best_score and believable and row.height == 1:
+                best, best_score = header, score
+        if best and best_score[1] and (best_score[0] > 1 or _only_words(best.columns)):
             break
+        place += max(row.height for row in rows.values())
     return best
 
 
@@ -65,13 +79,16 @@ def read_table(
     header = find_header(top, wanted, separators)
     if header is None:
         return None
-    line, separator, columns = header
-    body = chain(top[top.index(line) + 1 :], lines)
-    return Table(columns, separator, _fitted(_rows(body, separator), columns))
+    body = _rows(chain(top[header.place + 1 :], lines), header.separator)
+    return Table(top[: header.place], header.cells, header.columns, _fitted(body, header.columns))
 
 
 def _only_names(cells: Iterable[str]) -> bool:
     return all(re.fullmatch(r"[\w.-]*", cell) for cell in cells)
+
+
+def _only_words(cells: Iterable[str]) -> bool:
+    return all(re.fullmatch(r"([^\W\d]\w*)?", cell) for cell in cells)
 
 
 def _fitted(rows: Iterable[Row], columns: Sequence[str]) -> Iterator[Row]:
@@ -104,62 +121,53 @@ def _repeats(row: Row, columns: Sequence[str]) -> bool:
 
 
 def _rows(lines: Iterable[Line], separator: str) -> Iterator[Row]:
+    """One stray quote spoils one row: the lines that it swallowed are read again."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE))
     source = iter(lines)
     unread: deque[Line] = deque()
+    taken: list[Line] = []
 
     def take() -> Line | None:
         return unread.popleft() if unread else next(source, None)
 
-    def continuation(taken: list[Line]) -> Iterator[str]:
+    def from_line(line: Line | None) -> Iterator[str]:
         size = 0
-        while size < MAX_LINE and (line := take()):
+        while line is not None:
             taken.append(line)
+            yield (line.text.strip().expandtabs(1) if separator == " " else line.text) + "\n"
             size += len(line.text) + 100  # an empty line takes memory too
-            yield line.text
+            line = take() if size < MAX_LINE else None
+        raise EOFError
 
+    delimiter = separator or _NO_SEPARATOR
     while first := take():
-        taken: list[Line] = []
-        cells = _split(first.text, separator, continuation(taken))
+        taken.clear()
+        try:
+            parsed = next(csv.reader(from_line(first), delimiter=delimiter, skipinitialspace=True))
+            cells = _as_written(parsed, "\n".join(line.text for line in taken))
+            if cells is None and len(taken) == 1:  # its quotes are text, as in: "Hello" in French
+                cells = [cell.strip() for cell in first.text.split(delimiter)]
+        except (EOFError, csv.Error):
+            cells = None
         if cells is None:
-            unread.extendleft(reversed(taken))
+            unread.extendleft(reversed(taken[1:]))
             yield Row(first.number, (), "a quote is opened and never closed")
         else:
-            yield Row(first.number, cells)
+            yield Row(first.number, cells, height=len(taken))
 
 
-def _split(text: str, separator: str, more: Iterator[str]) -> list[str] | None:
-    """The cells of one row, which draws on `more` lines while a quote is open."""
-    if '"' not in text and separator.strip(" "):
-        return [cell.strip() for cell in text.split(separator)]
-    if separator == " ":
-        text = text.lstrip()
-    boundary = {"": r"(?!)", " ": r"\s++(?=.)"}.get(separator, re.escape(separator))
-    opening, ending = re.compile(' *"'), re.compile(rf" *?(?P<next>{boundary})|\s*\Z")
-    separators = re.compile(boundary)
-    cells, at = [], 0
-    while True:
-        end = None
-        if opened := opening.match(text, at):
-            pieces, start = [], opened.end()
-            while (close := _closing_quote(text, start)) == len(text):
-                pieces.append(text[start:])
-                if (following := next(more, None)) is None:
-                    return None
-                text, start = following, 0
-            if end := ending.match(text, close + 1):
-                cells.append("\n".join([*pieces, text[start:close]]).replace('""', '"'))
-                if end["next"] is None:
-                    return cells
-            elif pieces:
-                return None
-        if end is None:  # not quoted, or text such as: "Hello" in French
-            end = separators.search(text, at)
-            cells.append(text[at : end.start() if end else None].strip())
-            if end is None:
-                return cells
-        at = end.end()
-
-
-def _closing_quote(text: str, start: int) -> int:
-    inside = _UP_TO_CLOSING_QUOTE.match(text, start)
-    return inside.end() if inside else start
+def _as_written(cells: list[str], text: str) -> list[str] | None:
+    """Only quotes keep a cell's outer spaces. None if `csv` has dropped a quote from a cell."""
+    if '"' not in text:
+        return [cell.strip() for cell in cells]
+    written = []
+    for cell in cells:
+        if '"' + cell.replace('"', '""') + '"' in text:
+            written.append(cell)
+        elif '"' + cell.rstrip().replace('"', '""') + '"' in text:
+            written.append(cell.rstrip())
+        elif cell in text and "\n" not in cell:
+            written.append(cell.strip())
+        else:
+            return None
+    return written

@@ -4,20 +4,18 @@ import codecs
 import io
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
 from itertools import chain
 from typing import NamedTuple
+
+from charset_normalizer import from_bytes
 
 from mentored.files.paths import PathLike, as_path, failure
 from mentored.spec.errors import MentoredError
 
 MAX_LINE = 2**24  # characters
+MAX_UNSPLIT = 2**28  # bytes that are decoded at once
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark starts the same way
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook, a document or a zip archive",
     b"\xd0\xcf\x11\xe0": "a workbook or a document",
@@ -28,13 +26,8 @@ _OTHER_FORMATS = {
     b"%PDF-": "a PDF",
     b"{\\rtf": "rich text",
 }
-_BINARY = re.compile(rb"[\x00-\x08\x0e-\x19]")
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text has few accented letters in a row. Other scripts' legacy encodings have little else.
-_OTHER_SCRIPT = re.compile(
-    rb"[\x81\x8d\x8f\x90\x9d]|[^\x00-\x7f\x85\x91-\x97\xa0\xab\xbb]{4}|(?:[\x82-\x84].){3}"
-)
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_MOST_NOISE = 0.6  # Western text rarely scores over 0.4, and another script misread scores near 1
 _FENCE = re.compile(r"```\w*")
 
 
@@ -49,7 +42,7 @@ def read_lines(path: PathLike) -> Iterator[Line]:
     Blank lines at the top are dropped, as is a Markdown fence around the whole text.
     """
     started = fenced = False
-    for line in _decoded_lines(path):
+    for line in _lines(path):
         bare = line.text.strip()
         if not started and _FENCE.fullmatch(bare):
             fenced = True
@@ -78,51 +71,48 @@ def joined(lines: Iterable[Line], path: PathLike, limit: int) -> str:
     return text.getvalue()
 
 
-def _decoded_lines(path: PathLike) -> Iterator[Line]:
+def read_text(path: PathLike, file: io.BufferedReader | None = None) -> str:
+    """All that a file holds, with its line ends as \\n. `path` only names an open `file`."""
+    return joined(_lines(path, file), path, MAX_LINE)
+
+
+def _lines(path: PathLike, file: io.BufferedReader | None = None) -> Iterator[Line]:
     try:
-        with as_path(path).open("rb") as raw:
-            encoding = _encoding(raw.peek(4096)[:4096], path)
-            errors = "surrogateescape" if encoding == "utf-8" else "strict"
-            with io.TextIOWrapper(raw, encoding, errors) as file:
-                for number, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                    if len(text) > MAX_LINE:
-                        raise MentoredError(
-                            f"{path}, line {number}: longer than {MAX_LINE:,} characters"
-                        )
-                    if not text.isascii() and _UNDECODED.search(text):
-                        text = _as_windows_1252(text, f"{path}, line {number}")
-                    # Joined files have a mark at each seam, and DOS ends a file with Ctrl-Z.
-                    yield Line(number, text.lstrip("\ufeff").rstrip("\n\x1a"))
+        with nullcontext(file) if file else as_path(path).open("rb") as raw:
+            pieces = (io.StringIO(text, newline=None) for text in _decoded(raw, path))
+            for number, text in enumerate(chain.from_iterable(pieces), 1):
+                if len(text) > MAX_LINE:
+                    raise MentoredError(
+                        f"{path}, line {number}: longer than {MAX_LINE:,} characters"
+                    )
+                # Joined files have a mark at each seam, and DOS ends a file with Ctrl-Z.
+                yield Line(number, text.lstrip("\ufeff").rstrip("\n\x1a"))
     except OSError as error:
         raise failure("read", path, error) from None
-    except UnicodeError:
-        raise MentoredError(f"{path} starts as {encoding.upper()} but is damaged") from None
 
 
-def _encoding(head: bytes, path: PathLike) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
+def _decoded(raw: io.BufferedReader, path: PathLike) -> Iterator[str]:
+    """The text, a line at a time where a line ends at a byte, as it does not in UTF-16."""
+    head = raw.peek(4096)
     for start, kind in _OTHER_FORMATS.items():
         if head.startswith(start):
             raise MentoredError(f"{path} is {kind}. Save it as CSV, JSON or plain text")
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 16 and min(even, odd) <= max(even, odd) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if len(_BINARY.findall(head)) > 2 + len(head) / 50:
-        raise MentoredError(f"{path} is not a text file")
-    return "utf-8"
+    has_mark = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_wide = has_mark or head.count(0) > len(head) / 16
+    read = raw.read if is_wide else raw.readline
+    for number, data in enumerate(iter(lambda: read(MAX_UNSPLIT), b""), 1):
+        if len(data) == MAX_UNSPLIT:
+            raise MentoredError(f"{path} is too large to decode. Save it as UTF-8, in lines")
+        yield _decode(data, is_wide, str(path) if is_wide else f"{path}, line {number}")
 
 
-def _as_windows_1252(text: str, where: str) -> str:
-    """Decode again a line that is not UTF-8."""
-
-    def decode(part: str) -> str:
-        data = part.encode(errors="surrogateescape")
-        if _OTHER_SCRIPT.search(data):
-            raise MentoredError(f"{where}: not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8")
-        return data.decode("cp1252")
-
-    if len(_DECODED.findall(text)) >= len(_UNDECODED.findall(text)):  # UTF-8, with a stray byte
-        return _UNDECODED.sub(lambda stray: decode(stray[0]), text)
-    return decode(text)
+def _decode(data: bytes, is_wide: bool, where: str) -> str:
+    if not is_wide:
+        with suppress(UnicodeDecodeError):  # what is valid UTF-8 is never left to a guess
+            return data.decode()
+    # A short line is padded, or a sign or two would count as much noise.
+    sample, encodings = (data, _WIDE) if is_wide else (data.ljust(40), ["cp1252"])
+    match = from_bytes(sample, cp_isolation=encodings, threshold=_MOST_NOISE).best()
+    if match is None:
+        raise MentoredError(f"{where}: not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8")
+    return data.decode(match.encoding)

@@ -1,11 +1,13 @@
-"""Means with 95% confidence intervals, in memory that does not grow with the sample."""
+"""Means with 95% confidence intervals."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
+
+_FEWEST_TO_RESAMPLE = 4  # fewer have too few resamples for a 95% interval to mean anything
 
 
 class Estimate(NamedTuple):
@@ -17,7 +19,7 @@ class Estimate(NamedTuple):
 
 
 class Ratios:
-    """Σ totals / Σ counts, for an array of quantities.
+    """Σ totals / Σ counts, for an array of quantities, in memory that does not grow.
 
     Tokens of one text are not independent, so each prompt is one observation. The interval is
     Student's, on the ratio's linearisation.
@@ -43,6 +45,24 @@ class Ratios:
         squares = max(0, xx - 2 * ratio * xn + ratio**2 * nn) * prompts / (prompts - 1)
         margin = float(stdtrit(prompts - 1, 0.975)) * math.sqrt(squares) / n
         return Estimate(ratio, (ratio - margin, ratio + margin))
+
+
+def paired_ratio_interval(
+    numerators: ArrayLike, denominators: ArrayLike
+) -> tuple[float, float] | None:
+    """For mean(numerators) / mean(denominators), from resampling them in pairs."""
+    from scipy.stats import bootstrap
+
+    samples = np.asarray(numerators, float), np.asarray(denominators, float)
+    if len(samples[0]) < _FEWEST_TO_RESAMPLE:
+        return None
+
+    def ratio(above: NDArray[np.float64], below: NDArray[np.float64], axis: int) -> Any:
+        return above.mean(axis) / below.mean(axis)
+
+    options: dict[str, Any] = {"method": "percentile", "random_state": 0}
+    low, high = bootstrap(samples, ratio, paired=True, **options).confidence_interval
+    return float(low), float(high)
 
 
 def with_margin(value: float | None, interval: tuple[float, float] | None, style: str) -> str:

@@ -3,16 +3,25 @@ import gzip
 import io
 import json
 import tracemalloc
+import zipfile
+from datetime import date
+from xml.sax.saxutils import escape
 
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from mentored import MentoredError
 from mentored.files.prompts import PromptRow, read_prompts
+from mentored.files.template import Template
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 PAIRS = [("Où est le café, s’il vous plaît ?", "Là"), ('Say "hi"; twice', "hi hi")]
 CHAT = [{"role": "user", "content": "Hi"}]
+OFFICE = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 RECORDS = [{"question": question, "answer": answer} for question, answer in PAIRS]
 
 
@@ -20,9 +29,11 @@ RECORDS = [{"question": question, "answer": answer} for question, answer in PAIR
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prompts")
 
-    def read(name, content):
+    def read(name, content, template=None):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_prompts(folder / name))
+        return list(
+            read_prompts(folder / name, template and Template(template), with_settings=True)
+        )
 
     return read
 
@@ -92,7 +103,7 @@ def test_a_bad_row_of_a_table_spoils_no_other(read):
     ("line", "cause"),
     [
         ('{"prompt": "cut', "not valid JSON"),
-        ('{"text": "a"}', "among the keys ['text']"),
+        ('{"body": "a"}', "among ['body']"),
         ('{"prompt": NaN}', "empty"),
         ('{"prompt": 5}', "must be text"),
         ('{"prompt": "\\ud83d"}', "U+D83D"),
@@ -124,15 +135,17 @@ def test_chat_messages_in_all_their_forms(read):
     [
         ("a.txt", " \n\n", "is empty"),
         ("a.csv", "prompt,answer\n", "no prompts"),
-        ("a.csv", "id,text\n1,a\n", "no column named prompt"),
+        ("a.csv", "id,body\n1,a\n", "no column named prompt"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns"),
         ("a.json", '[\n"a",\n"b"', "does not end"),
-        ("a.xlsx", b"PK\x03\x04....", "workbook"),
+        ("a.xlsx", b"PK\x03\x04....", "as a workbook"),
+        ("a.parquet", b"PAR1....", "as Parquet"),
+        ("a.csv", b"PK\x03\x04....", "is a workbook"),
         ("a.jsonl.gz", gzip.compress(b"{}", mtime=0), "gzip"),
-        ("a.bin", bytes(range(256)), "not a text file"),
+        ("a.bin", bytes(range(256)), "not UTF-8"),
         ("a.txt", "a\nПривет, мир".encode("cp1251"), "line 2: not UTF-8"),
         ("a.txt", "こんにちは".encode("cp932"), "Save it as UTF-8"),
-        ("a.txt", "hello".encode("utf-16")[:-1], "damaged"),
+        ("a.txt", "hello".encode("utf-16")[:-1], "not UTF-8"),
     ],
 )
 def test_a_fault_of_the_whole_file_raises(read, name, content, cause):
@@ -145,14 +158,14 @@ def test_a_missing_file_raises_before_iteration(tmp_path):
         read_prompts(tmp_path / "missing.txt")
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
-@given(
-    st.sampled_from(["a.txt", "a.csv", "a.json", "a.jsonl"]),
-    st.lists(
-        st.sampled_from([*'{}[]",;:\n \\1', "prompt", '"messages"', "id"]).map(str.encode)
-        | st.binary(max_size=2)
-    ).map(b"".join),
-)
+JUNK = st.lists(
+    st.sampled_from([*'{}[]",;:\n \\1', "prompt", '"messages"', "id"]).map(str.encode)
+    | st.binary(max_size=2)
+).map(b"".join)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.sampled_from(["a.txt", "a.csv", "a.json", "a.jsonl"]), JUNK)
 def test_any_bytes_give_rows_or_a_message(read, name, content):
     try:
         rows = read(name, content)
@@ -160,6 +173,15 @@ def test_any_bytes_give_rows_or_a_message(read, name, content):
         return
     assert rows
     assert all((row.prompt is None) != (row.error is None) for row in rows)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.sampled_from([("a.csv", "id,prompt\n1,%s"), ("a.jsonl", '{"prompt": "%s"}')]), JUNK)
+def test_junk_text_between_two_rows_spoils_neither(read, layout, junk):
+    name, good = layout
+    junk = junk.decode(errors="replace").replace("\0", "")
+    rows = read(name, "\n".join([good % "first", junk, (good % "last").splitlines()[-1]]))
+    assert (rows[0].prompt, rows[-1].prompt) == ("first", "last")
 
 
 @pytest.mark.parametrize(
@@ -174,3 +196,163 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name, line):
     tracemalloc.stop()
     assert count == 2000
     assert peak < (tmp_path / name).stat().st_size / 10
+
+
+def test_western_lines_read_alike_after_any_other(read):
+    lines = ["«ÉTÉ»", "¿Qué?", "„Gruß“", "½", "€5", "“Hi”", "…", "Ação, coração", "Þú ert góður"]
+    content = "日本 $$$ ???\n".encode() + b"a\n" * 9000 + "\n".join(lines).encode("cp1252")
+    prompts = [row.prompt for row in read("late.txt", content)]
+    assert prompts == ["日本 $$$ ???", *"a" * 9000, *lines]
+
+
+@pytest.mark.parametrize("inner", ["id,question,answer", "id;question;answer", "prompt,answer"])
+@pytest.mark.parametrize("header", [("category", "prompt"), ("my category", "prompt"), ("prompt",)])
+@pytest.mark.parametrize("height", [1, 80])
+def test_a_table_inside_a_cell_is_text(read, header, inner, height):
+    prompts = ["First", f"Convert this:\n{inner}" + "\n1,Why,Because" * height, "Third"]
+    rows = read("inner.csv", table([("x", prompt)[-len(header) :] for prompt in prompts], header))
+    assert [row.prompt for row in rows] == prompts
+
+
+def test_a_row_that_looks_like_a_header_is_a_row(read):
+    rows = read("a.csv", "category,prompt\nx,First\nanswer,question\n")
+    assert [row.prompt for row in rows] == ["First", "question"]
+
+
+def test_a_title_and_unused_columns_are_named_once(read):
+    with pytest.warns(UserWarning, match="a.csv") as caught:
+        rows = read("a.csv", "My prompts\nTopic,prompt,,Topic\nsky,a,,x\nsea,b,,y\n")
+    assert [str(warning.message).partition("a.csv: ")[2] for warning in caught] == [
+        "left out 'My prompts', above the header",
+        "no prompt uses 'Topic', 'column 4'",
+    ]
+    assert rows[1].columns == {"Topic": "sea", "column 4": "y"}
+
+
+def turns(*pairs):
+    return [{"role": role, "content": content} for role, content in pairs]
+
+
+SYSTEM = turns(("system", "Be brief"))
+REPLY = turns(("assistant", "Hello"))
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+REQUEST = {"model": "m", "messages": CHAT, "max_tokens": 5, "stop": "\n"}
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"prompt": "Hi", "system": "Be brief"}, {"prompt": SYSTEM + CHAT}),
+        ({"messages": SYSTEM + CHAT, "system": "Be brief"}, {"prompt": SYSTEM + CHAT}),
+        (
+            {"messages": SYSTEM + CHAT, "system": "Be kind"},
+            {"prompt": turns(("system", "Be kind\n\nBe brief")) + CHAT},
+        ),
+        ({"prompt": "Hi", "tools": TOOLS}, {"settings": {"tools": TOOLS}}),
+        (
+            {"prompt": "Why?", "messages": CHAT + REPLY},
+            {"prompt": CHAT + REPLY + turns(("user", "Why?"))},
+        ),
+        ({"prompt": "Hi", "messages": CHAT + REPLY}, {"prompt": CHAT, "answer": "Hello"}),
+        (
+            {"prompt": "Hi", "prefill": "Hello"},
+            {"prompt": CHAT + REPLY, "settings": {"continue_final_message": True}},
+        ),
+        ({"messages": CHAT + REPLY, "continue_final_message": True}, {"prompt": CHAT + REPLY}),
+        ({"text": "Hi", "label": "x"}, {"prompt": "Hi", "columns": {"label": "x"}}),
+        ({"instruction": "Add", "input": "1 2", "text": "x"}, {"prompt": "Add\n\n1 2"}),
+        ({"instruction": "Add", "input": ""}, {"prompt": "Add", "columns": {}}),
+        ({"prompt": "", "text": "x"}, {"prompt": None, "columns": {"text": "x"}}),
+        ({"conversations": SHAREGPT}, {"prompt": CHAT, "answer": "Hello"}),
+        ({"prompt": "Hi", "temperature": "3"}, {"settings": {}, "unused": ("temperature",)}),
+    ],
+)
+def test_all_of_a_row_is_used_or_carried(read, record, expected):
+    cells = [cell if isinstance(cell, str) else json.dumps(cell) for cell in record.values()]
+    for name, content in ("a.jsonl", json.dumps(record)), ("a.csv", table([cells], list(record))):
+        (row,) = read(name, content)
+        assert {key: getattr(row, key) for key in expected} == expected, name
+
+
+def test_an_openai_batch_request_and_a_list_of_answers(read):
+    request = {"custom_id": "r1", "method": "POST", "url": "/v1/chat/completions", "body": REQUEST}
+    lines = [request, {"prompt": "Hi", "answer": ["a", "b"], "score": float("nan")}]
+    first, second = read("a.jsonl", "\n".join(map(json.dumps, lines)))
+    assert (first.id, first.prompt, first.unused) == ("r1", CHAT, ("model",))
+    assert first.settings == {"max_new_tokens": 5, "stop": "\n"}
+    assert (second.prompt, second.columns) == ("Hi", {"answer": ["a", "b"], "score": None})
+
+
+def test_a_command_that_takes_no_settings_names_them(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Hi", "tools": TOOLS}))
+    with pytest.warns(UserWarning, match="no prompt uses 'tools'"):
+        list(read_prompts(tmp_path / "a.jsonl"))
+
+
+def test_a_template_is_filled_from_any_format(read):
+    template = '{{"{Title}"}}: {text}'
+    files = {"a.csv": "Reviews\ntitle;Text\n1;{0}\n", "a.jsonl": '{"title": 1, "text": "{0}"}'}
+    for name, content in files.items():
+        assert [row.prompt for row in read(name, content, template)] == ['{"1"}: {0}']
+    assert read("a.txt", "Hi\n", "Say: {text}")[0].prompt == "Say: Hi"
+    assert "title is not among" in read("a.jsonl", '{"text": "a"}', template)[0].error
+    with pytest.raises(MentoredError, match="no column title"):
+        read("a.csv", "text\na\n", template)
+    for bad in "plain", "{}", '{"a": 1} {text}', "{text":
+        with pytest.raises(MentoredError, match="brace twice"):
+            Template(bad)
+
+
+def test_parquet_reads_like_json(read):
+    records = [
+        {"id": 7, "messages": CHAT, "day": date(2024, 1, 2)},
+        {"id": 8, "messages": None, "day": None},
+    ]
+    file = io.BytesIO()
+    parquet.write_table(pyarrow.Table.from_pylist(records), file)
+    good, bad = read("a.parquet", file.getvalue())
+    assert (good.id, good.prompt, good.columns) == (7, CHAT, {"day": "2024-01-02"})
+    assert (bad.id, bad.error) == (8, "line 2: the prompt is empty")
+
+
+def workbook(**sheets):
+    """The least that makes an xlsx file."""
+
+    def cell(value):
+        if isinstance(value, str):
+            return f'<c t="inlineStr"><is><t>{escape(value)}</t></is></c>'
+        return f"<c><v>{value}</v></c>"
+
+    def links(kind, targets):
+        listed = (f'<Relationship Id="{t}" Type="{OFFICE}/{kind}" Target="{t}"/>' for t in targets)
+        return f"<Relationships>{''.join(listed)}</Relationships>"
+
+    paths = {name: f"worksheets/{name}.xml" for name in sheets}
+    listed = "".join(f'<sheet name="{name}" r:id="{path}"/>' for name, path in paths.items())
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as book:
+        book.writestr("_rels/.rels", links("officeDocument", ["xl/workbook.xml"]))
+        book.writestr("xl/_rels/workbook.xml.rels", links("worksheet", paths.values()))
+        book.writestr(
+            "xl/workbook.xml", f'<workbook xmlns:r="{OFFICE}"><sheets>{listed}</sheets></workbook>'
+        )
+        for name, rows in sheets.items():
+            data = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            book.writestr(
+                f"xl/{paths[name]}", f"<worksheet><sheetData>{data}</sheetData></worksheet>"
+            )
+    return file.getvalue()
+
+
+def test_a_workbook_reads_like_a_table(read):
+    data = [["My prompts"], [], ["Prompt", "Answer"], *PAIRS, ["two\nlines", 18], ["x", 0.1]]
+    with pytest.warns(UserWarning, match="a.xlsx") as caught:
+        rows = read("a.xlsx", workbook(notes=[["Read me"]], data=data))
+    assert "read the sheet 'data', and not ['notes']" in str(caught[0].message)
+    assert [(row.prompt, row.answer) for row in rows] == [
+        *PAIRS,
+        ("two\nlines", "18"),
+        ("x", "0.1"),
+    ]
+    assert [row.line for row in rows] == [4, 5, 6, 7]
