@@ -69,7 +69,7 @@ def _entries(path: PathLike, template: Template | None) -> Iterator[_Entry]:
         first, lines = peek((line for line in uncommented if line.text.strip()), path)
         if _starts_document(first, suffix):
             return _json_document(lines, path)
-        return ((line.number, parse_json(line.text)) for line in lines)
+        return ((line.number, parse_json(line.text.rstrip().removesuffix(","))) for line in lines)
     if first.text.strip() in ("[", "{"):
         return _json_document(lines, path)
     if suffix in (".csv", ".tsv", ".tab") or _is_header(first, keys):

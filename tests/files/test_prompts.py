@@ -54,6 +54,7 @@ LAYOUTS = {
     "table.md": "| prompt | answer |\n|---|:-:|\n" + "".join(f"| {p} | {a} |\n" for p, a in PAIRS),
     "lines.jsonl": "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS),
     "lines": "\n".join(map(json.dumps, RECORDS)),
+    "commas.jsonl": ",\n".join(map(json.dumps, RECORDS)),
     "fenced.jsonl": "```json\n" + "\n".join(map(json.dumps, RECORDS)) + "\n```\n",
     "commented.jsonl": "// exported\n" + "\n# next\n".join(map(json.dumps, RECORDS)),
     "list.json": json.dumps(RECORDS),
