@@ -19,9 +19,7 @@ import torch
 
 from mentored.cli.decoding import DEFAULT_DRAFT, DEFAULT_TARGET
 from mentored.cli.output import note, print_table
-from mentored.gpu_impl.engine.engine import Engine
-from mentored.gpu_impl.engine.registry import MethodConfig
-from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.engine import Engine, MethodConfig, Pair
 from mentored.gpu_impl.methods.saguaro.planning import geometric_fan_out, running_acceptance
 from mentored.gpu_impl.methods.saguaro.protocol import Terms
 from mentored.gpu_impl.methods.saguaro.speculator import Speculator
@@ -72,7 +70,8 @@ def hits(pair):
 
 def _recorded(pair, rule, temperature):
     """Each prompt's rounds."""
-    method, seen = MethodConfig.parse("saguaro", rule, fan_out=0, fallback="draft").build(pair), {}
+    engine = Engine(pair, MethodConfig.parse("saguaro", rule, fan_out=0, fallback="draft"))
+    method, seen = engine.scheduler.method, {}
     propose = method.drafter.propose
 
     def recording(sequences):
@@ -83,7 +82,7 @@ def _recorded(pair, rule, temperature):
         return proposal
 
     method.drafter.propose = recording
-    with closing(Engine(pair, method)) as engine:
+    with closing(engine):
         generate(engine, PROMPTS, 128, len(PROMPTS), temperature=temperature)
     return [
         [Round(*now, then[0][len(now[0]) :]) for now, then in pairwise(steps)]
@@ -159,7 +158,7 @@ def saguaro_speed(pair):
 
 
 def _timed(pair, method, prompts, tokens, between=lambda: None, **options):
-    with closing(Engine(pair, MethodConfig.parse(method, **options).build(pair))) as engine:
+    with closing(Engine(pair, MethodConfig.parse(method, **options))) as engine:
         generate(engine, [[1]], 2)
         results = []
         for seed, prompt in enumerate(prompts):
@@ -209,9 +208,9 @@ def _drafting(draft, budget):
     """The median seconds to fill the cache, and to draft after a miss."""
     terms = Terms(draft.info.vocabulary, draft.info.context, DRAFTS, budget, 1, False)
     speculator, filling, backup = Speculator(draft, terms, static=False), [], []
-    speculator.start(0, list(range(CONTEXT)), 2 * CONTEXT, 0, {})
+    speculator.start(0, list(range(CONTEXT)), CONTEXT, 2 * CONTEXT, 0, {})
     for token in range(400, 100, -20):  # in an order that the draft cannot guess
-        backup.append(_seconds(speculator.answer, [0], [[token]], False))
+        backup.append(_seconds(speculator.answer, [0], [[token]], [False]))
         filling.append(_seconds(speculator.prepare, [0]))
     return statistics.median(filling), statistics.median(backup)
 

@@ -11,9 +11,7 @@ import json
 from urllib.request import ProxyHandler, Request, build_opener
 
 from mentored.cli.decoding import DEFAULT_DRAFT, DEFAULT_TARGET
-from mentored.gpu_impl.engine.engine import Engine
-from mentored.gpu_impl.engine.registry import MethodConfig
-from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.engine import Engine, MethodConfig, Pair
 from mentored.gpu_impl.loading.placement import parse_dtype
 from mentored.measure import bench
 from mentored.measure.bench import Batch, Contender, Run
@@ -56,7 +54,7 @@ def main() -> None:
         choices = {"plain": MethodConfig.parse("plain")} if dtype is None else {}
         choices |= {rule: MethodConfig.parse(rule=rule) for rule in args.rules}
         for name, choice in choices.items():
-            engine = Engine(pair, choice.build(pair))
+            engine = Engine(pair, choice)
             contenders.append(ours(f"{name} ({dtype})" if dtype else name, engine, 1))
     for dtype in args.transformers:
         contenders += transformers_contenders(pair, parse_dtype(dtype), 1, args.batch_size)

@@ -16,11 +16,8 @@ from transformers.generation.utils import _speculative_sampling
 
 from mentored.cli.decoding import DEFAULT_DRAFT, DEFAULT_TARGET
 from mentored.gpu_impl import verify
-from mentored.gpu_impl.engine.engine import Engine
-from mentored.gpu_impl.engine.registry import MethodConfig
-from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.engine import Engine, MethodConfig, Pair, kl
 from mentored.gpu_impl.models.runner import Runner
-from mentored.gpu_impl.verification.rules.divergences import kl
 from mentored.measure.bench import PROMPTS
 
 LARGE_VOCABULARY = 128_256
@@ -55,7 +52,7 @@ def primed(runner: Runner[Any], length: int) -> Any:
 
 
 def sampled(pair: Pair, prompt: str, tokens: int) -> list[int]:
-    engine = Engine(pair, MethodConfig.parse(rule="lossless").build(pair))
+    engine = Engine(pair, MethodConfig.parse(rule="lossless"))
     settings = {"max_new_tokens": tokens, "min_new_tokens": tokens, "temperature": 1, "seed": 0}
     engine.complete([generation := engine.prepare(prompt, engine.settings(settings))])
     return generation.sequence.ids
@@ -88,7 +85,7 @@ def time_passes(pair: Pair) -> None:
     memory, row = torch.ones(GIGABYTE // 4), primed(target, 100)
     jobs = {f"target, {n} tokens": pass_on(target, row, n) for n in (1, 4, 5, 6, 8, 12)}
     drafter = MethodConfig.parse().build(pair)._drafter._model
-    engine = Engine(pair, MethodConfig.parse("plain").build(pair))
+    engine = Engine(pair, MethodConfig.parse("plain"))
     sequence = engine.prepare(list(range(100, 200)), engine.settings({"temperature": 1})).sequence
     drafter.start(sequence)
     jobs["draft, 1 token"] = pass_on(draft, primed(draft, 100), 1)

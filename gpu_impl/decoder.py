@@ -6,10 +6,7 @@ from typing import Any, Literal, Self
 
 import torch
 
-from mentored.gpu_impl.engine.engine import DEFAULT_BATCH_SIZE, Engine
-from mentored.gpu_impl.engine.registry import MethodConfig
-from mentored.gpu_impl.loading.pair import Pair
-from mentored.gpu_impl.request.results import Result
+from mentored.gpu_impl.engine import DEFAULT_BATCH_SIZE, Engine, MethodConfig, Pair, Request, Result
 from mentored.spec.errors import MentoredError, shown
 from mentored.spec.numbers import whole_number
 
@@ -17,13 +14,36 @@ Model = str | os.PathLike[str] | torch.nn.Module
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | torch.Tensor
 
 
+class Stream(Iterator[str]):
+    """Pieces of text. Closing or dropping it cancels what is left."""
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self._request, self._pieces = request, engine.pieces(request)
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def result(self) -> Result:
+        """The whole result, once any pieces that are left have been generated."""
+        for _ in self._pieces:
+            pass
+        if not self._request.has_ended:
+            raise MentoredError("the stream was closed before its end")
+        return self._request.result()
+
+    def close(self) -> None:
+        self._pieces.close()
+
+
 class Decoder:
     """Generates text from `target`, faster with the help of `draft`, within the drift of `rule`.
 
-    Models are hub names, folders or loaded transformers models, which are never altered. `draft`
-    may be "lookup", which copies from the text so far. `rule` is "odds=2" unless given. An
+    Models are hub names, folders, GGUF files or loaded transformers models, which are never
+    altered. `draft` may be "self", a 4-bit copy of the target, or "lookup", which copies from the
+    text so far. With no `rule`, sampling uses "odds=2" and greedy text is the target's own. An
     integer `draft_length` drafts that many tokens from the given draft alone, unmodified; "auto"
-    may use every trick. `options` are the method's own. Threads may share a decoder.
+    may use every trick. `options` are the method's own. Threads that share a decoder share its
+    passes, each with its own settings.
     """
 
     def __init__(
@@ -40,16 +60,21 @@ class Decoder:
         compile: bool = False,
         **options: Any,
     ) -> None:
-        choice = MethodConfig.parse(method, rule, draft_length, **options)
+        config = MethodConfig.parse(method, rule, draft_length, **options)
         if not isinstance(compile, bool):
             raise MentoredError(f"compile must be True or False, not {shown(compile)}")
         pair = Pair(target, None if method == "plain" else draft, tokenizer, device, dtype, compile)
-        self._engine = Engine(pair, choice.build(pair))
+        self._engine = Engine(pair, config)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The target's, or None."""
+        return self._engine.tokenizer
 
     def generate(
         self,
         prompt: Prompt,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -60,35 +85,36 @@ class Decoder:
         """Continue text, chat messages or token ids.
 
         Further `settings` carry their transformers names. Unset ones are what the target's
-        generation config states, else temperature 0.7 and no truncation. `raw=True` skips the
-        chat template, and `drift=True` measures `stats.kl`.
+        generation config states, else 256 tokens at temperature 0.7 with no truncation. `rule`
+        replaces the decoder's, and `lossless_after` ends it at a marker. `raw=True` skips the chat
+        template, and `drift=True` measures `stats.kl`.
         """
         settings |= _named(max_new_tokens, temperature, top_k, top_p, seed, stop)
-        generation = self._engine.prepare(prompt, self._engine.settings(settings))
-        return self._engine.complete([generation])[0]
+        request = self._engine.prepare(prompt, self._engine.settings(settings))
+        return self._engine.complete([request])[0]
 
     def stream(
         self,
         prompt: Prompt,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         **settings: Any,
-    ) -> Iterator[str]:
+    ) -> Stream:
         """The text of `generate`, in pieces that never split a character or start a stop string."""
         settings |= _named(max_new_tokens, temperature, top_k, top_p, seed, stop)
-        generation = self._engine.prepare(prompt, self._engine.settings(settings))
+        request = self._engine.prepare(prompt, self._engine.settings(settings))
         if self._engine.tokenizer is None:
             raise MentoredError("streaming text needs a tokenizer: pass tokenizer=")
-        return self._engine.pieces(generation)
+        return Stream(self._engine, request)
 
     def generate_batch(
         self,
         prompts: Iterable[Prompt],
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -108,14 +134,15 @@ class Decoder:
             raise MentoredError(f"prompts must be a list of prompts, not {shown(prompts)}")
         batch_size = whole_number(batch_size, "batch_size", least=1)
         settings |= _named(max_new_tokens, temperature, top_k, top_p, seed, stop)
-        checked = self._engine.settings(settings)
-        generations = []
+        prompts = list(prompts)
+        checked = self._engine.settings(settings, min(batch_size, len(prompts)))
+        requests = []
         for index, prompt in enumerate(prompts):
             try:
-                generations.append(self._engine.prepare(prompt, checked, index))
+                requests.append(self._engine.prepare(prompt, checked, index))
             except MentoredError as error:
                 raise MentoredError(f"prompts[{index}]: {error}") from None
-        return self._engine.complete(generations, batch_size)
+        return self._engine.complete(requests, batch_size)
 
     def close(self) -> None:
         """Free the models, and stop any process that the method started."""

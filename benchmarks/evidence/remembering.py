@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.engine import Pair
 from mentored.gpu_impl.models.runner import CacheRow, Runner, Scores, Wanted, wanted_places
 
 

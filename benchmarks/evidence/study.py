@@ -18,9 +18,7 @@ from benchmarks.evidence.tables import Answers
 from benchmarks.evidence.tasks import IS_RIGHT, Task
 from mentored import MentoredError, cli
 from mentored.files.atomic import make_folder, write_text
-from mentored.gpu_impl.engine.engine import Engine
-from mentored.gpu_impl.engine.registry import MethodConfig
-from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.engine import Engine, MethodConfig, Pair
 
 BUDGETS = ("odds=2", "odds=8", "kl=0.1")
 NAMES = ("target alone", "draft alone", "lossless", *BUDGETS, "ensemble", "head", "smc")
@@ -111,7 +109,7 @@ class Study:
             if name == "draft alone":
                 pair, draft = copy(pair), pair.draft_runner()
                 pair.target_runner = lambda: draft
-            engine = Engine(pair, MethodConfig.parse(**choice).build(pair))
+            engine = Engine(pair, MethodConfig.parse(**choice))
             prepare = partial(engine.prepare, settings=engine.settings(given))
             waiting = [prepare(self._task.test[index].messages, index=index) for index in batch]
             results = engine.complete(waiting, len(batch))

@@ -5,14 +5,15 @@ the same seed gives the same text.
 """
 
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
-from mentored.gpu_impl.drafters.drafter import Drafter, Proposal, kept_drafts
+from mentored.gpu_impl.drafters.drafter import Drafter, Proposal, kept_drafts, merged
 from mentored.gpu_impl.drafters.lookup import LookupDrafter, Match
-from mentored.gpu_impl.drafters.model import GoOn, ModelDrafter
+from mentored.gpu_impl.drafters.model import ModelDrafter
 from mentored.gpu_impl.drafters.planning import Plan, Planner
 from mentored.gpu_impl.models.runner import ModelInfo
+from mentored.gpu_impl.request.batch import uniforms
 from mentored.gpu_impl.request.results import Outcome
+from mentored.gpu_impl.request.rows import Prefill
 from mentored.gpu_impl.request.sequence import Sequence
 
 LONGEST = 15
@@ -21,6 +22,8 @@ _PRIOR_TRIALS = 3
 _MODEL_PRIOR = 0.75
 _LOOKUP_PRIORS = {0: 0.0, 1: 0.15, 2: 0.3, 4: 0.55, 8: 0.75}  # by the size of the match
 _LEAST_DOUBT = 0.05
+# Other rules can raise a looked-up token by any factor, which would make the text loop.
+_RULES_THAT_COPY = ("lossless", "odds", "lenience")
 
 
 @dataclass
@@ -45,80 +48,99 @@ class _Record:
     lookup: dict[int, _Rate] = field(
         default_factory=lambda: {size: _Rate(prior) for size, prior in _LOOKUP_PRIORS.items()}
     )
-    match: Match = field(default_factory=lambda: Match(0, []))  # this round's, used or not
-    doubts: list[float] = field(default_factory=list)  # of this round's drafts
+    # The rest is about this round.
+    match: Match = field(default_factory=lambda: Match(0, []))  # used or not
     by_model: bool = False
+    rows: int = 1  # the batch that was planned for
+    plan: Plan = field(default_factory=lambda: Plan(0, 0))
+    doubts: list[float] = field(default_factory=list)  # of the model's drafts
+    survival: float = 1.0  # the chance that they are all kept
 
 
 class AutomaticDrafter(Drafter):
+    lookahead = LONGEST
+
     def __init__(
-        self,
-        target: ModelInfo,
-        model: ModelDrafter | None,
-        lookup: LookupDrafter | None,
-        static: bool,
+        self, target: ModelInfo, model: ModelDrafter | None, lookup: LookupDrafter, static: bool
     ) -> None:
-        self._model, self._lookup, self._static = model, lookup, static
-        self._sources = [source for source in (model, lookup) if source is not None]
-        self._costs = Planner(target, model.runner.info if model else None)
-        self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
+        self.model, self._lookup, self._static = model, lookup, static
+        self.runner = model.runner if model else None
+        self._planner = Planner(target, model.runner.info if model else None)
+        self._records: dict[Sequence, _Record] = {}
 
     def start(self, sequence: Sequence) -> None:
         self._records[sequence] = _Record()
-        for source in self._sources:
-            source.start(sequence)
+        self._lookup.start(sequence)
+
+    def prefill(self, sequence: Sequence) -> Prefill:
+        return (self.model or self._lookup).prefill(sequence)
 
     def propose(self, sequences: list[Sequence]) -> Proposal | None:
-        records = [self._records[sequence] for sequence in sequences]
-        limits = [min(LONGEST, sequence.room - 1) for sequence in sequences]
-        for sequence, record, limit in zip(sequences, records, limits, strict=True):
-            record.doubts, record.by_model = [], False
-            if self._lookup is not None:
-                record.match = self._lookup.match(sequence, limit)
-        rates = [float(record.lookup[record.match.size]) for record in records]
-        copying = self._costs.plan(rates, [len(r.match.tokens) for r in records], by_model=False)
-        if self._model is not None:
-            limits = list(map(min, limits, map(self._model.room, sequences)))
-            plan = self._costs.plan([float(r.acceptance) for r in records], limits, by_model=True)
-            if plan.length and plan.speed > copying.speed:
-                for record in records:
-                    record.by_model = True
-                if self._static:  # asking how sure the draft is would wait for the device
-                    return self._model.draft(sequences, [min(n, plan.length) for n in limits])
-                return self._model.draft(sequences, limits, self._while_it_pays(records, plan))
-        if self._lookup is None:
-            return None
-        return self._lookup.draft([record.match.tokens[: copying.length] for record in records])
+        records = [self._plan(sequence, len(sequences)) for sequence in sequences]
+        modelled = [row for row, record in enumerate(records) if record.by_model]
+        copied = [row for row, record in enumerate(records) if not record.by_model]
+        copies = [records[row].match.tokens[: records[row].plan.length] for row in copied]
+        parts = [
+            (modelled, self._by_model([sequences[row] for row in modelled])),
+            (copied, self._lookup.draft(copies)),
+        ]
+        return merged(len(sequences), parts)
 
     def advance(self, sequences: list[Sequence], outcomes: list[Outcome]) -> None:
         for sequence, outcome in zip(sequences, outcomes, strict=True):
-            record = self._records[sequence]
-            kept = kept_drafts(outcome) * record.by_model
-            judged = min(kept + 1, outcome.drafted) * record.by_model
+            record, kept, judged = self._records[sequence], 0, 0
+            if self.model is not None and record.by_model:
+                self.model.advance([sequence], [outcome])
+                kept = kept_drafts(outcome)
+                judged = min(kept + 1, outcome.drafted)
             record.acceptance.update(kept, judged)
             record.risk.update(judged - kept, sum(record.doubts[:judged]))
             # Lookup is scored against the text even in rounds that did not use it.
             right = [a.id == b for a, b in zip(outcome.tokens, record.match.tokens, strict=False)]
             run = [*right, False].index(False)
             record.lookup[record.match.size].update(run, min(run + 1, len(right)))
-            if self._model is not None and record.by_model:
-                self._model.advance([sequence], [outcome])
+
+    def release(self, sequence: Sequence, remember: bool) -> None:
+        if self.model is not None:
+            self.model.release(sequence, remember)
 
     def finish(self, sequence: Sequence) -> None:
-        for source in self._sources:
-            source.finish(sequence)
+        self._records.pop(sequence, None)
+        self._lookup.finish(sequence)
 
-    def _while_it_pays(self, records: list[_Record], plan: Plan) -> GoOn:
-        """Draft on while the chance that one more token is kept is worth that token's cost."""
-        rows, survival = len(records), [1.0] * len(records)
+    def _plan(self, sequence: Sequence, batch_size: int) -> _Record:
+        record, rows = self._records[sequence], sequence.batch_size or batch_size
+        record.rows, record.by_model, record.doubts, record.survival = rows, False, [], 1.0
+        if self.model is None or sequence.schedule.rule.name in _RULES_THAT_COPY:
+            record.match = self._lookup.match(sequence, min(LONGEST, sequence.room - 1))
+        rate = float(record.lookup[record.match.size])
+        record.plan = self._planner.plan(rows, rate, len(record.match.tokens), by_model=False)
+        if self.model is not None:
+            limit = self._model_limit(sequence)
+            plan = self._planner.plan(rows, float(record.acceptance), limit, by_model=True)
+            if plan.length and plan.speed > record.plan.speed:
+                record.by_model, record.plan = True, plan
+        return record
 
-        def go_on(confidences: list[float]) -> list[bool]:
-            step = len(records[0].doubts) + 1
-            now, later = (self._costs.round(rows, rows * n, n) for n in (step, step + 1))
-            price = (later - now) * plan.speed / rows
-            for row, (record, confidence) in enumerate(zip(records, confidences, strict=True)):
-                record.doubts.append(_LEAST_DOUBT + 1 - confidence)
-                survival[row] *= max(0, 1 - float(record.risk) * record.doubts[-1])
-            return [s * float(r.acceptance) > price for s, r in zip(survival, records, strict=True)]
+    def _model_limit(self, sequence: Sequence) -> int:
+        assert self.model is not None
+        return min(LONGEST, sequence.room - 1, self.model.room(sequence))
 
-        return go_on
+    def _by_model(self, sequences: list[Sequence]) -> Proposal | None:
+        if self.model is None or not sequences:
+            return None
+        records = [self._records[sequence] for sequence in sequences]
+        # Always as many, so that a seed's text does not change with the room that is left.
+        draws = uniforms(sequences, [LONGEST] * len(sequences), self.model.runner.info.device)
+        if self._static:  # asking how sure the draft is would wait for the device
+            return self.model.draft(sequences, [r.plan.length for r in records], None, draws)
+        limits = list(map(self._model_limit, sequences))
+        return self.model.draft(sequences, limits, lambda i, p: self._pays(records[i], p), draws)
+
+    def _pays(self, record: _Record, confidence: float) -> bool:
+        """Whether the chance that one more draft is kept is worth that token's cost."""
+        record.doubts.append(_LEAST_DOUBT + 1 - confidence)
+        record.survival *= max(0, 1 - float(record.risk) * record.doubts[-1])
+        step = len(record.doubts)
+        now, later = (self._planner.round(record.rows, n, n) for n in (step, step + 1))
+        return record.survival * float(record.acceptance) > (later - now) * record.plan.speed

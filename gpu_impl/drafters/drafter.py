@@ -1,10 +1,13 @@
 """What a drafter is."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
+from mentored.gpu_impl.models.runner import Runner, upload
 from mentored.gpu_impl.request.results import Outcome
+from mentored.gpu_impl.request.rows import Prefill
 from mentored.gpu_impl.request.sequence import Sequence
 
 
@@ -16,12 +19,20 @@ class Proposal(NamedTuple):
     laws: Tensor  # [B, K, V]: what the tokens were really drawn from; temperature 1 when greedy
     broken: Tensor  # [B]: whether the draft's logits were NaN
     hidden: Tensor | None = None  # [B, K, H]
-    noise: Tensor | None = None  # [B]: random drafts, on which no drift may be spent
+    lossy: list[int] | None = None  # the leading drafts on which drift may be spent; None for all
 
 
 class Drafter(Protocol):
+    """Its calls are those of `Method`. The defaults suit a drafter with no cache."""
+
+    lookahead: int  # the most drafts in a round
+    runner: Runner[Any] | None = None  # its model, if that is in this process
+
     def start(self, sequence: Sequence) -> None:
-        """Read the prompt."""
+        return
+
+    def prefill(self, sequence: Sequence) -> Prefill:
+        return Prefill(0, 0, True)
 
     def propose(self, sequences: list[Sequence]) -> Proposal | None:
         """Drafts that fit in each sequence's room, or None to decode this round plainly."""
@@ -30,13 +41,38 @@ class Drafter(Protocol):
         """Learn what the round emitted, before that is appended to the sequences."""
         return
 
+    def release(self, sequence: Sequence, remember: bool) -> None:
+        return
+
     def finish(self, sequence: Sequence) -> None:
-        """Free what the sequence holds."""
+        return
 
     def close(self) -> None:
-        """Free whatever garbage collection would not."""
         return
 
 
 def kept_drafts(outcome: Outcome) -> int:
     return sum(token.origin == "drafted" for token in outcome.tokens)
+
+
+def merged(size: int, parts: list[tuple[list[int], Proposal | None]]) -> Proposal | None:
+    """One proposal for `size` rows, from proposals for some of them. The rest draft nothing."""
+    made = [(rows, part) for rows, part in parts if part is not None]
+    if not made:
+        return None
+    first = made[0][1]
+    if len(made[0][0]) == size:
+        return first
+    width, vocabulary = max(part.tokens.shape[1] for _, part in made), first.laws.shape[-1]
+    tokens, counts = first.tokens.new_zeros(size, width), [0] * size
+    laws = first.laws.new_full((size, width, vocabulary), 1 / vocabulary)
+    broken, hidden = first.broken.new_zeros(size), None
+    for rows, part in made:
+        index, own = upload(rows, tokens.device), part.tokens.shape[1]
+        tokens[index, :own], laws[index, :own], broken[index] = part.tokens, part.laws, part.broken
+        for row, count in zip(rows, part.counts, strict=True):
+            counts[row] = count
+        if part.hidden is not None:
+            hidden = torch.zeros(size, width, part.hidden.shape[-1], device=tokens.device)
+            hidden[index, :own] = part.hidden
+    return Proposal(tokens, counts, laws, broken, hidden)

@@ -1,7 +1,6 @@
 """Drafts copied from earlier in the text: prompt lookup, with no second model."""
 
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -25,17 +24,17 @@ class _Index:
 
 class LookupDrafter(Drafter):
     def __init__(self, target: Runner[Any], length: int) -> None:
-        self._target, self._length = target, length
-        self._indexes: WeakKeyDictionary[Sequence, _Index] = WeakKeyDictionary()
+        self._target, self.lookahead = target, length
+        self._indexes: dict[Sequence, _Index] = {}
 
     def start(self, sequence: Sequence) -> None:
         self._indexes[sequence] = _Index()
 
     def propose(self, sequences: list[Sequence]) -> Proposal | None:
-        return self.draft([self.match(s, min(self._length, s.room)).tokens for s in sequences])
+        return self.draft([self.match(s, min(self.lookahead, s.room)).tokens for s in sequences])
 
     def finish(self, sequence: Sequence) -> None:
-        del self._indexes[sequence]
+        self._indexes.pop(sequence, None)
 
     def match(self, sequence: Sequence, length: int) -> Match:
         """`length` tokens that continue the longest ending that the text has had before."""

@@ -2,66 +2,72 @@
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from mentored.gpu_impl.drafters.drafter import Drafter, Proposal, kept_drafts
-from mentored.gpu_impl.models.runner import CacheRow, Runner, upload
+from mentored.gpu_impl.models.runner import Runner, upload
+from mentored.gpu_impl.request.batch import probabilities, sample, uniforms
 from mentored.gpu_impl.request.results import Outcome
-from mentored.gpu_impl.request.sequence import Sequence, probabilities, repaired, uniforms
-from mentored.gpu_impl.verification.numerics import draw, pick
+from mentored.gpu_impl.request.rows import Prefill, Rows
+from mentored.gpu_impl.request.sequence import Sequence
+from mentored.gpu_impl.verification.numerics import pick
 
-# Given the probability of each row's latest draft, which rows should draft another.
-GoOn = Callable[[list[float]], list[bool]]
+# Given a row and the probability of its latest draft, whether it should draft another.
+GoOn = Callable[[int, float], bool]
 
 
 class ModelDrafter(Drafter):
     """Drafts `length` tokens a round, or fewer near the end of the text or of its own context."""
 
+    runner: Runner[Any]
+
     def __init__(
         self, runner: Runner[Any], vocabulary: int, length: int, static: bool, hidden: bool = False
     ) -> None:
-        self.runner = runner
-        self._vocabulary, self._length = vocabulary, length
-        self._static, self._hidden = static, hidden
-        self._rows: WeakKeyDictionary[Sequence, CacheRow] = WeakKeyDictionary()
+        self.runner, self.rows, self.lookahead = runner, Rows(runner), length
+        self._vocabulary, self._static, self._hidden = vocabulary, static, hidden
 
-    def start(self, sequence: Sequence) -> None:
-        fits = self.room(sequence) > 0
-        self._rows[sequence] = row = self.runner.admit()
-        if fits:
-            self.runner.prefill(row, self._known(sequence.ids[:-1]))
+    def prefill(self, sequence: Sequence) -> Prefill:
+        if self.room(sequence) == 0:
+            return Prefill(0, self.rows.admit(sequence), True)
+        return self.rows.prefill(sequence)
 
     def propose(self, sequences: list[Sequence]) -> Proposal | None:
-        return self.draft(sequences, [min(self._length, self.room(s)) for s in sequences])
+        return self.draft(sequences, [min(self.lookahead, self.room(s)) for s in sequences])
 
     def advance(self, sequences: list[Sequence], outcomes: list[Outcome]) -> None:
         for sequence, outcome in zip(sequences, outcomes, strict=True):
-            self._rows[sequence].rewind(len(sequence.ids) + kept_drafts(outcome))
+            self.rows[sequence].rewind(len(sequence.ids) + kept_drafts(outcome))
 
-    def finish(self, sequence: Sequence) -> None:
-        del self._rows[sequence]
+    def release(self, sequence: Sequence, remember: bool) -> None:
+        self.rows.release(sequence, remember)
 
     def room(self, sequence: Sequence) -> int:
         """The most tokens that can be drafted. The last of them is never fed to the model."""
         return max(0, min(sequence.room, self.runner.info.context + 1 - len(sequence.ids)))
 
     def draft(
-        self, sequences: list[Sequence], limits: list[int], go_on: GoOn | None = None
+        self,
+        sequences: list[Sequence],
+        limits: list[int],
+        go_on: GoOn | None = None,
+        draws: Tensor | None = None,
     ) -> Proposal | None:
         """Up to `limits` drafts a row. `go_on` can stop a row, and never takes back a token."""
         if not any(limits):
             return None
-        rows, device = [self._rows[sequence] for sequence in sequences], self.runner.info.device
+        rows, device = [self.rows[sequence] for sequence in sequences], self.runner.info.device
+        # After a round that kept every draft, two tokens are unread.
         unread = [
-            self._unread(sequence, row) if limit else []
-            for sequence, row, limit in zip(sequences, rows, limits, strict=True)
+            self.rows.catch_up(sequence, spare=2) if limit else []
+            for sequence, limit in zip(sequences, limits, strict=True)
         ]
         fed, fed_counts = self.runner.padded(unread), list(map(len, unread))
-        draws = uniforms(sequences, limits, device)
+        if draws is None:
+            draws = uniforms(sequences, limits, device)
         tokens, counts = fed[:, :0], [0] * len(rows)
         laws, peaks, states = [], [], []
         while any(fed_counts):
@@ -69,17 +75,20 @@ class ModelDrafter(Drafter):
             scores = self.runner.extend(rows, fed, fed_counts, "last", self._hidden)
             logits = self._resized(scores.logits)
             counts = [count + bool(n) for count, n in zip(counts, fed_counts, strict=True)]
-            law = probabilities(sequences, logits, tokens, [n - 1 for n in counts], self._static)
-            # Settings that leave the draft no token need not leave the target none.
-            law = repaired(law, self._static)[0][:, 0]
-            token = law.argmax(-1) if sequences[0].sampling.greedy else draw(law, draws[:, step])
+            # Settings that fail, or leave the draft no token, need not do so for the target.
+            seen = [count - 1 for count in counts]
+            law = probabilities(sequences, logits, tokens, seen, self._static).values[:, 0]
+            token = sample(sequences, law, draws[:, step])
             tokens = torch.cat((tokens, token[:, None]), 1)
             laws.append(law)
             peaks.append(logits.amax(-1))
             states += [] if scores.hidden is None else [scores.hidden]
-            going = [True] * len(rows) if go_on is None else go_on(pick(law, token).tolist())
+            going = [step < count for count in counts]
+            if go_on is not None:
+                chances = enumerate(pick(law, token).tolist())
+                going = [going[row] and go_on(row, chance) for row, chance in chances]
             fed_counts = [
-                int(goes and step < count < limit)
+                int(goes and count < limit)
                 for goes, count, limit in zip(going, counts, limits, strict=True)
             ]
             fed = token[:, None]
@@ -89,18 +98,6 @@ class ModelDrafter(Drafter):
         broken = (~torch.cat(peaks, 1).isfinite() & drafted).any(1)
         hidden = torch.cat(states, 1) if states else None
         return Proposal(tokens, counts, torch.stack(laws, 1), broken, hidden)
-
-    def _unread(self, sequence: Sequence, row: CacheRow) -> list[int]:
-        """The last token or two. Any more, left by rounds without this model, are read now."""
-        row.rewind(len(sequence.ids) - 1)
-        unread = self._known(sequence.ids[row.length :])
-        self.runner.prefill(row, unread[:-2])
-        return unread[-2:]
-
-    def _known(self, ids: list[int]) -> list[int]:
-        """`ids`, with a stand-in for any that only the target's larger table has."""
-        size = self.runner.info.vocabulary
-        return [token if token < size else 0 for token in ids]
 
     def _resized(self, logits: Tensor) -> Tensor:
         missing = self._vocabulary - logits.shape[-1]

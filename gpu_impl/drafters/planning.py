@@ -9,29 +9,27 @@ _SECONDS_PER_ENTRY = {"cpu": 1e-8}  # to sample and verify one entry of one law
 
 
 class Plan(NamedTuple):
-    speed: float  # tokens a nominal second, over the batch
+    speed: float  # tokens a nominal second, for one row
     length: int
 
 
 class Planner:
-    """Nominal seconds of a round."""
+    """Each row plans as if the others in its batch were like it, so it needs to know none."""
 
     def __init__(self, target: ModelInfo, draft: ModelInfo | None) -> None:
         self._target, self._draft = target, draft
         self._per_law = target.vocabulary * _SECONDS_PER_ENTRY.get(target.device.type, 1e-10)
 
     def round(self, rows: int, drafts: int, steps: int) -> float:
-        """For `drafts` tokens in all, of which the draft model makes its share in `steps`."""
+        """Nominal seconds for `drafts` tokens a row, which take the draft model `steps`."""
         drafting = steps * self._draft.cost(rows) if self._draft else 0
-        return self._target.cost(rows + drafts) + drafting + drafts * self._per_law
+        return self._target.cost(rows * (1 + drafts)) + drafting + rows * drafts * self._per_law
 
-    def plan(self, acceptances: list[float], limits: list[int], by_model: bool) -> Plan:
-        """The best length, if each row's drafts are kept independently."""
-        rows = len(limits)
-        best, tokens, drafts = Plan(_MARGIN * rows / self.round(rows, 0, 0), 0), float(rows), 0
-        for length in range(1, max(limits) + 1):
-            going = [a for a, limit in zip(acceptances, limits, strict=True) if limit >= length]
-            tokens += sum(a**length for a in going)
-            drafts += len(going) if self._target.skips_padding else rows
-            best = max(best, Plan(tokens / self.round(rows, drafts, length * by_model), length))
+    def plan(self, rows: int, acceptance: float, limit: int, by_model: bool) -> Plan:
+        """The best length, if drafts are kept independently."""
+        best, tokens = Plan(_MARGIN / self.round(rows, 0, 0), 0), 1.0
+        for length in range(1, limit + 1):
+            tokens += acceptance**length
+            seconds = self.round(rows, length, length if by_model else 0)
+            best = max(best, Plan(tokens / seconds, length))
         return best

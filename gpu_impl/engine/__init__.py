@@ -1,1 +1,57 @@
-"""The scheduler, and the one interface through which everything above it decodes."""
+"""The engine: all that the commands, the server, training and the benchmarks use of `gpu_impl`."""
+
+from mentored.gpu_impl.backends.memory import memory_errors
+from mentored.gpu_impl.engine.engine import DEFAULT_BATCH_SIZE, Engine
+from mentored.gpu_impl.engine.lockstep import Lockstep, Step, mixture
+from mentored.gpu_impl.engine.registry import MethodConfig
+from mentored.gpu_impl.engine.request import MEMORY_ADVICE, Request
+from mentored.gpu_impl.loading.identity import Identity
+from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.loading.runners import load_transformers
+from mentored.gpu_impl.loading.sources import Source
+from mentored.gpu_impl.methods.diversed import DESCRIPTION as HEAD_DESCRIPTION
+from mentored.gpu_impl.methods.diversed import WEIGHTS as HEAD_WEIGHTS
+from mentored.gpu_impl.methods.diversed import Head, models_of, read_tensors, save_head
+from mentored.gpu_impl.methods.speculative_setup import weigher_for
+from mentored.gpu_impl.request.results import Origin, Result, Sample, Stats, Token
+from mentored.gpu_impl.request.schedules import Weigher
+from mentored.gpu_impl.request.settings import Settings
+from mentored.gpu_impl.request.stopping import StopChecker
+from mentored.gpu_impl.verification.numerics import pick
+from mentored.gpu_impl.verification.rules.dispatch import FloatRule, mentored_probs
+from mentored.gpu_impl.verification.rules.divergences import kl
+
+__all__ = [
+    "DEFAULT_BATCH_SIZE",
+    "HEAD_DESCRIPTION",
+    "HEAD_WEIGHTS",
+    "MEMORY_ADVICE",
+    "Engine",
+    "FloatRule",
+    "Head",
+    "Identity",
+    "Lockstep",
+    "MethodConfig",
+    "Origin",
+    "Pair",
+    "Request",
+    "Result",
+    "Sample",
+    "Settings",
+    "Source",
+    "Stats",
+    "Step",
+    "StopChecker",
+    "Token",
+    "Weigher",
+    "kl",
+    "load_transformers",
+    "memory_errors",
+    "mentored_probs",
+    "mixture",
+    "models_of",
+    "pick",
+    "read_tensors",
+    "save_head",
+    "weigher_for",
+]

@@ -1,72 +1,163 @@
-"""A method on a pair of models, ready for prompts. `Decoder` is its public face."""
+"""A method on a pair of models, which threads share. `Decoder` is its public face."""
 
+import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from itertools import islice
 from typing import Any
 
-import torch
-
-from mentored.gpu_impl.backends.memory import memory_errors
-from mentored.gpu_impl.engine import scheduler
-from mentored.gpu_impl.engine.scheduler import Request
+from mentored.gpu_impl.engine.capacity import bound_caches
+from mentored.gpu_impl.engine.registry import MethodConfig
+from mentored.gpu_impl.engine.request import Request
+from mentored.gpu_impl.engine.scheduler import Scheduler
 from mentored.gpu_impl.loading.pair import Pair
-from mentored.gpu_impl.loading.tokenizer import encode
-from mentored.gpu_impl.methods.method import Method
+from mentored.gpu_impl.request.generation_config import stated_settings
 from mentored.gpu_impl.request.results import Result
-from mentored.gpu_impl.request.settings import Settings
+from mentored.gpu_impl.request.settings import Criterion, Settings
 from mentored.spec.errors import MentoredError
 
 DEFAULT_BATCH_SIZE = 8
 
 
 class Engine:
-    def __init__(self, pair: Pair, method: Method) -> None:
-        self.target, self.tokenizer = pair.target_runner().info, pair.tokenizer
-        self._defaults = pair.generation_config
-        self._method: Method | None = method
-        self._lock = threading.RLock()
+    """It has no thread of its own: whichever caller is waiting steps for them all."""
 
-    def settings(self, given: Mapping[str, Any]) -> Settings:
-        return Settings(given, self._defaults, self.target, self.tokenizer)
+    def __init__(self, pair: Pair, config: MethodConfig, most_running: int = sys.maxsize) -> None:
+        method = config.build(pair)
+        self.config, self.tokenizer = config, pair.tokenizer
+        self.target = pair.target_runner().info
+        self._stated = stated_settings(pair.generation_config)
+        self.capacity = bound_caches(method.runners)
+        self._scheduler: Scheduler | None = Scheduler(
+            method, self.capacity, self.target.prefill_chunk, most_running
+        )
+        self._changed = threading.Condition()
+        self._stepper: int | None = None  # the thread that has the scheduler
 
-    def prepare(self, prompt: object, settings: Settings, index: int = 0) -> Request:
-        with self._turn():
-            ids = encode(prompt, self.tokenizer, settings.raw, self.target.vocabulary)
-        return Request(index, settings.sequence(ids, index))
+    @property
+    def scheduler(self) -> Scheduler:
+        if self._scheduler is None:
+            raise MentoredError("this decoder is closed")
+        return self._scheduler
 
-    def run(self, waiting: Iterable[Request], batch_size: int = 1) -> Iterator[Request]:
-        """Yield each running generation after every round."""
-        return scheduler.run(self._turn, iter(waiting), batch_size)
+    @property
+    def round_seconds(self) -> float:
+        """Spent in rounds so far, which leaves out reading prompts."""
+        return self.scheduler.round_seconds
 
-    def complete(self, generations: list[Request], batch_size: int = 1) -> list[Result]:
-        for generation in self.run(generations, batch_size):
-            if generation.error is not None:
-                raise generation.error
-        return [generation.result() for generation in generations]
+    def settings(
+        self, given: Mapping[str, Any], batch_size: int = 1, inherit: bool = True
+    ) -> Settings:
+        """`batch_size` is how many requests the call runs at once. Seeded drafts plan for it."""
+        given = {**given, "rule": self.config.rule_of_call(given)}
+        stated = self._stated if inherit else {}
+        return Settings(given, stated, self.target, self.tokenizer, batch_size, self.capacity)
 
-    def pieces(self, generation: Request) -> Iterator[str]:
-        """Run one generation, and yield its text as it becomes final."""
+    def prepare(
+        self, prompt: object, settings: Settings, index: int = 0, criterion: Criterion | None = None
+    ) -> Request:
+        """Check and tokenize a prompt. Its randomness comes from the seed and `index`."""
+        return Request(index, settings.sequence(prompt, index, criterion), self.config.reports_rule)
+
+    def submit(self, request: Request) -> None:
+        with self._changed:
+            self.scheduler.submit(request)
+
+    def step(self) -> list[Request]:
+        """One step of the scheduler, for a caller that drives it alone."""
+        with self._turn(lambda: False):
+            return self.scheduler.step()
+
+    def cancel(self, request: Request) -> None:
+        """Never waits, so a finalizer may call it. A step under way frees the cache as it ends."""
+        with self._changed:
+            if self._scheduler is not None and not request.finished:
+                self._scheduler.cancel(request)
+                if self._stepper is None:
+                    self._stepper = threading.get_ident()
+                    self._end_turn()
+
+    def run(
+        self, waiting: Iterable[Request], batch_size: int = 1
+    ) -> Generator[Request, None, None]:
+        """Yield each request whenever it has advanced. Waiting ones replace those that finish."""
+        waiting = iter(waiting)
+        seen: dict[Request, int] = {}  # rounds, by request
+
+        def advanced() -> list[Request]:
+            return [each for each, rounds in seen.items() if each.finished or each.rounds > rounds]
+
+        try:
+            while True:
+                for request in islice(waiting, batch_size - len(seen)):
+                    seen[request] = 0
+                    self.submit(request)
+                if not seen:
+                    return
+                self._step_until(lambda: bool(advanced()))
+                for request in advanced():
+                    seen[request] = request.rounds
+                    if request.finished:
+                        del seen[request]
+                    elif request.has_ended:  # another thread is about to retire it
+                        continue
+                    yield request
+        finally:
+            for request in seen:
+                self.cancel(request)
+
+    def complete(self, requests: list[Request], batch_size: int = 1) -> list[Result]:
+        with closing(self.run(requests, batch_size)) as advancing:
+            for request in advancing:
+                if request.error is not None:
+                    raise request.error
+        return [request.result() for request in requests]
+
+    def pieces(self, request: Request) -> Generator[str, None, None]:
+        """Run one request, and yield its text as it becomes final."""
         shown = 0
-        for _ in self.run([generation]):
-            text = generation.sequence.stop_checker.text
-            if len(text) > shown:
-                yield text[shown:]
-                shown = len(text)
-        if generation.error is not None:
-            raise generation.error
+        with closing(self.run([request])) as advancing:
+            for _ in advancing:
+                if len(text := request.text) > shown:
+                    yield text[shown:]
+                    shown = len(text)
+        if request.error is not None:
+            raise request.error
 
     def close(self) -> None:
-        with self._lock:
-            method, self._method = self._method, None
-            if method is not None:
-                method.close()
+        with self._turn(lambda: False), self._changed:
+            scheduler, self._scheduler = self._scheduler, None
+            if scheduler is not None:
+                scheduler.close()
+
+    def _step_until(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            with self._turn(ready) as is_mine:
+                if is_mine:
+                    self.scheduler.step()
 
     @contextmanager
-    def _turn(self) -> Iterator[Method]:
-        # Held for one round, never across a yield, so an unread stream blocks no other thread.
-        advice = "try a shorter prompt, fewer new tokens or a smaller batch"
-        with self._lock, torch.inference_mode(), memory_errors(advice):
-            if self._method is None:
-                raise MentoredError("this decoder is closed")
-            yield self._method
+    def _turn(self, ready: Callable[[], bool]) -> Iterator[bool]:
+        """Wait until the scheduler is free and take it, unless `ready` holds first."""
+        me = threading.get_ident()
+        if self._stepper == me:
+            raise MentoredError("a logits processor or a criterion cannot call its own decoder")
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: self._stepper is None or ready())
+                if not ready():
+                    self._stepper = me
+            yield self._stepper == me
+        finally:
+            if self._stepper == me:
+                self._end_turn()
+
+    def _end_turn(self) -> None:
+        with self._changed:
+            try:
+                if self._scheduler is not None:
+                    self._scheduler.reap()
+            finally:
+                self._stepper = None
+                self._changed.notify_all()

@@ -11,7 +11,7 @@ from mentored.gpu_impl.methods.saguaro import setup as saguaro_setup
 from mentored.gpu_impl.methods.smc import setup as smc_setup
 from mentored.spec.errors import MentoredError, shown, unknown
 from mentored.spec.numbers import whole_number
-from mentored.spec.rules import DEFAULT_RULE, LOSSLESS, Rule, parse_rule
+from mentored.spec.rules import LOSSLESS, Rule, parse_rule
 
 MAX_DRAFT_LENGTH = 256
 
@@ -19,7 +19,7 @@ MAX_DRAFT_LENGTH = 256
 @dataclass(frozen=True)
 class MethodConfig:
     method: str
-    rule: Rule
+    rule: Rule | None  # None leaves it to each call: the default, or lossless when greedy
     draft_length: int | None  # None for "auto"
     options: Mapping[str, Any]  # the method's own
 
@@ -34,10 +34,7 @@ class MethodConfig:
         if not isinstance(method, str) or method not in _METHODS:
             raise unknown("method", method, _METHODS)
         kind = _METHODS[method]
-        parsed = parse_rule(rule if rule is not None else DEFAULT_RULE if kind.drifts else LOSSLESS)
-        # "lossless" describes plain decoding, but would be a false promise from smc.
-        if not kind.drifts and (parsed != LOSSLESS or (method == "smc" and rule is not None)):
-            raise MentoredError(f"the method {method} takes no rule")
+        parsed = _checked_rule(method, rule)
         options = {name: value for name, value in options.items() if value is not None}
         for name in options.keys() - set(kind.options):
             raise MentoredError(f"the method {method} has no option {shown(name)}")
@@ -48,6 +45,33 @@ class MethodConfig:
 
     def build(self, pair: Pair) -> Method:
         return _METHODS[self.method].build(pair, self.rule, self.draft_length, **self.options)
+
+    @property
+    def reports_rule(self) -> bool:
+        """smc's drift comes from its particles, so "lossless" would be a false promise."""
+        return self.method != "smc"
+
+    def rule_of_call(self, settings: Mapping[str, Any]) -> Rule | None:
+        """The rule for a call with these settings, which may name one of its own."""
+        if not self.reports_rule and settings.get("lossless_after") is not None:
+            raise MentoredError(f"the method {self.method} takes no rule, so no lossless_after")
+        if settings.get("rule") is None:
+            return self.rule
+        rule = _checked_rule(self.method, settings["rule"])
+        if rule is not None and rule.path is not None and rule != self.rule:
+            raise MentoredError(
+                "a diversed head is loaded with the models, so only the decoder's rule can name one"
+            )
+        return rule
+
+
+def _checked_rule(method: str, rule: object) -> Rule | None:
+    parsed = None if rule is None else parse_rule(rule)
+    if _METHODS[method].drifts:
+        return parsed
+    if parsed is not None and (parsed != LOSSLESS or method == "smc"):
+        raise MentoredError(f"the method {method} takes no rule")
+    return LOSSLESS
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Mentored decoding inside transformers' `generate`."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -7,21 +8,23 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
+from transformers import LogitsProcessorList, PrefixConstrainedLogitsProcessor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from mentored.gpu_impl.decoder import Model
-from mentored.gpu_impl.engine.engine import DEFAULT_BATCH_SIZE, Engine
-from mentored.gpu_impl.engine.registry import MethodConfig
-from mentored.gpu_impl.engine.scheduler import Request
-from mentored.gpu_impl.loading.pair import Pair
-from mentored.gpu_impl.loading.tokenizer import encode
-from mentored.gpu_impl.request.settings import Settings
+from mentored.gpu_impl.engine import (
+    DEFAULT_BATCH_SIZE,
+    Engine,
+    MethodConfig,
+    Pair,
+    Request,
+    Settings,
+)
 from mentored.spec.errors import MentoredError, shown
-from mentored.spec.rules import DEFAULT_RULE
 
 _UNSUPPORTED = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
-_UNDERSTOOD = ("attention_mask", "position_ids", "logits_to_keep", "cache", "use_cache")
-_SAMPLES = 16
+_UNDERSTOOD = ("attention_mask", "position_ids", "logits_to_keep", "use_cache")
+_CACHES = ("cache", "past_key_values", "cache_params")  # generate makes one, which stays unused
 
 # Packing a model takes seconds, so each target keeps its latest engine for as long as it lives.
 _ENGINES: WeakKeyDictionary[Any, tuple[object, Engine]] = WeakKeyDictionary()
@@ -29,7 +32,7 @@ _ENGINES: WeakKeyDictionary[Any, tuple[object, Engine]] = WeakKeyDictionary()
 
 def custom_generate(
     draft_model: Model = "lookup",
-    rule: str = DEFAULT_RULE,
+    rule: str | None = None,
     streamer: Any = None,
     *,
     draft_length: int | Literal["auto"] = "auto",
@@ -64,19 +67,19 @@ def custom_generate(
                 "stop": stop_strings,
                 "eos_token_id": [],  # like the sampling settings, it arrives inside the lists
             }
-            settings = Settings(given, None, engine.target, engine.tokenizer)
+            settings = engine.settings(given, inherit=False)
             mask = model_kwargs.get("attention_mask")
-            generations = [
-                _generation(
+            requests = [
+                _request(
                     engine, settings, input_ids, mask, row, logits_processor, stopping_criteria
                 )
                 for row in range(len(input_ids))
             ]
-            _run(engine, generations, input_ids, streamer)
+            _run(engine, requests, input_ids, streamer)
         finally:
             if streamer is not None:
                 streamer.end()  # after an error too, or its reader would wait for ever
-        sequences = _joined(input_ids, generations, generation_config)
+        sequences = _joined(input_ids, requests, generation_config)
         if generation_config.return_dict_in_generate:
             return GenerateDecoderOnlyOutput(sequences=sequences)  # type: ignore[arg-type]
         return sequences
@@ -90,7 +93,8 @@ def _refuse_unsupported(
     asked = [
         name for name in _UNSUPPORTED if config.return_dict_in_generate and getattr(config, name)
     ]
-    asked += [k for k, value in model_kwargs.items() if k not in _UNDERSTOOD and value is not None]
+    given = {name for name, value in model_kwargs.items() if value is not None}
+    asked += sorted(given - {*_UNDERSTOOD, *_CACHES})
     asked += ["num_beams"] * ((config.num_beams or 1) > 1)
     asked += ["guidance_scale"] * (config.guidance_scale not in (None, 1))
     asked += ["a streamer with several rows"] * (streamer is not None and rows > 1)
@@ -103,7 +107,7 @@ def _engine(model: Any, draft: Model, choice: MethodConfig, tokenizer: Any) -> E
     if model not in _ENGINES or _ENGINES[model][0] != key:
         _ENGINES.pop(model, None)
         pair = Pair(model, draft, tokenizer)
-        _ENGINES[model] = key, Engine(pair, choice.build(pair))
+        _ENGINES[model] = key, Engine(pair, choice)
     return _ENGINES[model][1]
 
 
@@ -112,12 +116,21 @@ def _fingerprint(model: Model) -> object:
     if not isinstance(model, torch.nn.Module):
         return model
     weights = [w.detach() for w in model.parameters() if not w.is_meta]
-    samples = [w.flatten()[:: max(1, w.numel() // _SAMPLES)].to(weights[0]) for w in weights]
-    versions = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
-    return ref(model), versions, torch.cat(samples).tolist()
+    return ref(model), [(w.data_ptr(), w.shape, _checksum(w)) for w in weights]
 
 
-def _generation(
+def _checksum(weight: Tensor) -> int:
+    """Of every bit, as `weight.data[row] = …` leaves no other trace. It costs about one pass."""
+    if type(weight) is not Tensor or weight.numel() == 0:  # a quantised model runs as it is
+        return 0
+    rows = weight.reshape(len(weight) if weight.ndim > 1 else 1, -1).contiguous().view(torch.uint8)
+    if rows.shape[1] % 8 == 0 and rows.storage_offset() % 8 == 0:
+        rows = rows.view(torch.int64)
+    factors = 2 * torch.arange(len(rows), device=rows.device) + 1  # so that order counts
+    return int((rows.sum(1) * factors).sum())
+
+
+def _request(
     engine: Engine,
     settings: Settings,
     input_ids: Tensor,
@@ -129,7 +142,7 @@ def _generation(
     """One row without its padding, which transformers' own callbacks still expect to see."""
     padded = input_ids[row]
     prompt = padded if mask is None else padded[mask[row].bool()]
-    ids = encode(prompt, None, True, engine.target.vocabulary)
+    processors = LogitsProcessorList(_for_row(each, row) for each in processors)
 
     def as_batch(new: Tensor) -> Tensor:
         return torch.cat((input_ids, new.to(input_ids).expand(len(input_ids), -1)), 1)
@@ -142,26 +155,35 @@ def _generation(
     def stops(new: list[int]) -> bool:
         return bool(criteria(as_batch(torch.tensor([new])), None)[row])
 
-    sequence = settings.sequence(ids, row, stops)
-    sequence.processor = process if processors else None
-    return Request(row, sequence)
+    request = engine.prepare(prompt, settings, row, stops)
+    request.sequence.processor = process if processors else None
+    return request
 
 
-def _run(engine: Engine, generations: list[Request], input_ids: Tensor, streamer: Any) -> None:
+def _for_row(processor: Any, row: int) -> Any:
+    """A user's `prefix_allowed_tokens_fn` must never see one row's prompt with another's text."""
+    if not isinstance(processor, PrefixConstrainedLogitsProcessor):
+        return processor
+    allowed, twin = processor._prefix_allowed_tokens_fn, copy.copy(processor)
+    twin._prefix_allowed_tokens_fn = lambda index, ids: allowed(index, ids) if index == row else [0]
+    return twin
+
+
+def _run(engine: Engine, requests: list[Request], input_ids: Tensor, streamer: Any) -> None:
     if streamer is not None:
         streamer.put(input_ids.cpu())
     streamed = 0
-    for generation in engine.run(generations, DEFAULT_BATCH_SIZE):
-        if generation.error is not None:
-            raise generation.error
+    for request in engine.run(requests, DEFAULT_BATCH_SIZE):
+        if request.error is not None:
+            raise request.error
         if streamer is not None:
-            for token in generation.tokens[streamed:]:
+            for token in request.tokens[streamed:]:
                 streamer.put(torch.tensor([token.id]))
-            streamed = len(generation.tokens)
+                streamed += 1
 
 
-def _joined(input_ids: Tensor, generations: list[Request], config: Any) -> Tensor:
-    new = [[token.id for token in generation.tokens] for generation in generations]
+def _joined(input_ids: Tensor, requests: list[Request], config: Any) -> Tensor:
+    new = [[token.id for token in request.tokens] for request in requests]
     width, padding = max(map(len, new)), getattr(config, "_pad_token_tensor", None)
     filler = 0 if padding is None else int(padding)
     rows = [ids + [filler] * (width - len(ids)) for ids in new]

@@ -1,23 +1,39 @@
 """What a decoding method is."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
+from mentored.gpu_impl.models.runner import Runner
 from mentored.gpu_impl.request.results import Outcome
+from mentored.gpu_impl.request.rows import Prefill
 from mentored.gpu_impl.request.sequence import Sequence
 from mentored.spec.errors import MentoredError
 
 
 class Method(Protocol):
-    """Calls never overlap. A sequence may be dropped at any time, with no call to `finish`."""
+    """Calls never overlap. A sequence is started, read, advanced, released and finished.
+
+    It may be released at any time, even in the middle of a failed call, and then read again.
+    """
+
+    runners: list[Runner[Any]]  # the target first, then any draft in this process
 
     def start(self, sequence: Sequence) -> None:
-        """Read the prompt."""
+        """Set up what lasts as long as the sequence does."""
+
+    def prefill(self, sequence: Sequence) -> Prefill:
+        """Read one more chunk of the text into the caches."""
+
+    def footprint(self, sequence: Sequence) -> int:
+        """The most tokens that the sequence can hold in a cache during its next round."""
 
     def round(self, sequences: list[Sequence]) -> list[Outcome]:
         """Advance every sequence by one pass of the target."""
 
+    def release(self, sequence: Sequence, remember: bool) -> None:
+        """Give back its part of the caches, which may keep its text for later requests."""
+
     def finish(self, sequence: Sequence) -> None:
-        """Free what the sequence holds."""
+        """Forget the sequence."""
 
     def close(self) -> None:
         """Free whatever garbage collection would not."""

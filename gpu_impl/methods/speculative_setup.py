@@ -1,38 +1,52 @@
 """Put together plain and speculative decoding from a pair of models."""
 
+import warnings
+
 from mentored.gpu_impl.drafters.automatic import LONGEST, AutomaticDrafter
 from mentored.gpu_impl.drafters.drafter import Drafter
 from mentored.gpu_impl.drafters.lookup import LookupDrafter
 from mentored.gpu_impl.drafters.model import ModelDrafter
 from mentored.gpu_impl.loading.pair import Pair
 from mentored.gpu_impl.methods.diversed import load_head
-from mentored.gpu_impl.methods.speculative import Speculative, Weigher
+from mentored.gpu_impl.methods.speculative import Speculative
+from mentored.gpu_impl.models.runner import ModelInfo
+from mentored.gpu_impl.request.schedules import Weigher
+from mentored.spec.errors import MentoredError
 from mentored.spec.rules import Rule
 
-
-def plain(pair: Pair, rule: Rule, draft_length: int | None) -> Speculative:
-    return Speculative(pair.target_runner(), None, rule, pair.execution)
+_NO_ROLLBACK = "this transformers cannot roll back the {}'s recurrent state after a rejected draft"
 
 
-def speculative(
-    pair: Pair, rule: Rule, draft_length: int | None, weigher: Weigher | None = None
-) -> Speculative:
+def plain(pair: Pair, rule: Rule | None, draft_length: int | None) -> Speculative:
+    return Speculative(pair.target_runner(), None, pair.execution)
+
+
+def speculative(pair: Pair, rule: Rule | None, draft_length: int | None) -> Speculative:
     """A fixed length drafts from the given draft alone, unmodified; None uses every trick."""
-    weigher = weigher or weigher_for(pair, rule)
+    weigher = weigher_for(pair, rule)
     target, static, auto = pair.target_runner(), pair.execution.static, draft_length is None
+    if not target.info.rewindable:
+        warnings.warn(_NO_ROLLBACK.format("target") + ", so it decodes plainly", stacklevel=2)
+        return plain(pair, rule, draft_length)
     length = LONGEST if draft_length is None else draft_length
     lookup, model = LookupDrafter(target, length), None
     if pair.draft is not None:
         runner, vocabulary = pair.draft_runner(quantised=auto), target.info.vocabulary
-        model = ModelDrafter(runner, vocabulary, length, static, hidden=weigher is not None)
+        if runner.info.rewindable:
+            model = ModelDrafter(runner, vocabulary, length, static, hidden=weigher is not None)
+        else:
+            warnings.warn(_NO_ROLLBACK.format("draft") + ", so lookup drafts", stacklevel=2)
     drafter: Drafter = model or lookup
     if auto:
-        # Other rules can raise a looked-up token by any factor, which would make the text loop.
-        copies = model is None or rule.name in ("lossless", "odds", "lenience")
-        drafter = AutomaticDrafter(target.info, model, lookup if copies else None, static)
-    return Speculative(target, drafter, rule, pair.execution, auto, weigher)
+        drafter = AutomaticDrafter(target.info, model, lookup, static)
+    return Speculative(target, drafter, pair.execution, auto, weigher)
 
 
-def weigher_for(pair: Pair, rule: Rule) -> Weigher | None:
+def weigher_for(pair: Pair, rule: Rule | None) -> Weigher | None:
     """The trained head that `rule` names, if it names one."""
-    return None if rule.path is None else load_head(rule.path, pair)
+    return None if rule is None or rule.path is None else load_head(rule.path, pair)
+
+
+def require_rollback(method: str, role: str, model: ModelInfo) -> None:
+    if not model.rewindable:
+        raise MentoredError(f"{_NO_ROLLBACK.format(role)}, which {method} needs")

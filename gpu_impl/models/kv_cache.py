@@ -15,6 +15,7 @@ Slots = NDArray[np.int32]
 
 MOST_PREFIXES = 32
 _SMALLEST_CAPACITY = 256
+_UNBOUNDED = 2**31 - 1
 _SPARE = 64  # free slots found at a time, as finding them walks every row
 
 
@@ -70,7 +71,7 @@ class KVCache:
 
     def __init__(self) -> None:
         self.rows: set[SlotRow] = set()
-        self.limit = 2**31 - 1  # slots, with SCRATCH
+        self.limit = _UNBOUNDED  # slots, with SCRATCH
         self.used = 1  # no slot from here on is listed
         self._prefixes: list[_Prefix] = []  # the least recently used first
         self._spare: Slots = np.empty(0, np.int32)
@@ -90,6 +91,8 @@ class KVCache:
 
     def remember(self, row: SlotRow, ids: Sequence[int]) -> None:
         known = np.asarray(ids[: row.length], np.int64)
+        if len(known) == 0:
+            return
         others = [p for p in self._prefixes if shared_length(p.ids, known) < len(p.ids)]
         if all(shared_length(prefix.ids, known) < len(known) for prefix in others):
             self._prefixes = [*others, _Prefix(known, row.slots[: len(known)])][-MOST_PREFIXES:]
@@ -149,8 +152,10 @@ class SlotRunner(Runner[SlotRow]):
     def remember(self, row: SlotRow, ids: Sequence[int]) -> None:
         self.kv_cache.remember(row, ids)
 
-    def bound(self, tokens: int) -> None:
-        self.kv_cache.limit = max(self.kv_cache.used, 1 + tokens)
+    def bound(self, tokens: int) -> int:
+        if self.kv_cache.limit == _UNBOUNDED:
+            self.kv_cache.limit = max(self.kv_cache.used, min(1 + tokens, _UNBOUNDED - 1))
+        return self.kv_cache.limit - 1
 
 
 def shared_length(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:

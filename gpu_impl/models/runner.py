@@ -54,6 +54,7 @@ class ModelInfo:
     kernels: str  # for people to read
     cache_bytes: int  # of keys and values, for one token
     skips_padding: bool = False  # else every row of a pass costs as much as its longest
+    rewindable: bool = True  # else a rejected draft cannot be taken back
 
     @property
     def prefill_chunk(self) -> int:
@@ -73,9 +74,9 @@ class Runner(ABC, Generic[RowT]):
         """Keep what `row` holds, which is the start of `ids`, for later rows that share it."""
         return
 
-    def bound(self, tokens: int) -> None:
-        """Never cache more than this many tokens. It is called before any pass."""
-        return
+    def bound(self, tokens: int) -> int:
+        """Never cache more than this many tokens. The first bound holds, and is returned."""
+        return tokens
 
     @abstractmethod
     def extend(

@@ -1,13 +1,12 @@
-"""What a generation returns."""
+"""What a request returns, and what one round adds to it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from mentored.spec.errors import MentoredError
-
 Origin = Literal["drafted", "corrected", "bonus"]
 FinishReason = Literal["stop", "length"]
+TopLogprobs = dict[int, float]  # by token id, the likeliest first
 
 
 class Token(NamedTuple):
@@ -31,6 +30,10 @@ class Stats:
     # smc: −log Ẑ per token, in nats, or None if Ẑ = 0. The mean of −log Ẑ over many runs bounds
     # the text's KL from the target; one run's can be negative.
     kl_bound: float | None = None
+    time_to_first_token: float | None = None  # seconds, with any wait behind other requests
+    prompt_tokens_per_second: float = 0.0  # of those that had to be read
+    prompt_seconds: float = 0.0
+    cached_tokens: int = 0  # of the prompt, which were remembered and not read again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,14 +43,28 @@ class Result:
     finish_reason: FinishReason
     stats: Stats
     tokens: list[Token]
+    rule: str | None = None  # the one that was applied; None under smc
+    marker_found: bool | None = None  # whether `lossless_after` appeared; None without one
+    top_logprobs: list[TopLogprobs] | None = None  # for each new token
+    prompt_logprobs: list[float] | None = None  # for each token of the prompt but its first
+    prompt_top_logprobs: list[TopLogprobs] | None = None
+
+
+class Sample(NamedTuple):
+    """A token, with all that a request may have asked to know of it."""
+
+    id: int
+    logprob: float
+    origin: Origin
+    kl: float = 0.0
+    top: TopLogprobs | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
     """What a round made final for one sequence."""
 
-    tokens: list[Token]  # the loop drops any that follow an ending
+    tokens: list[Sample]  # the request drops any that follow its end
     drafted: int = 0
-    kl: list[float] = field(default_factory=list)  # for the leading tokens; the rest have none
-    error: MentoredError | None = None  # ends the sequence after `tokens`
+    error: Exception | None = None  # ends the sequence after `tokens`
     stats: Mapping[str, float | None] = field(default_factory=dict)  # fields of `Stats`, so far

@@ -21,7 +21,7 @@ class Block(NamedTuple):
     draft: Tensor  # [B, K, V], the laws that the tokens were drawn from
     target: Tensor  # [B, K + 1, V]
     uniforms: Tensor  # [B, K + 1]: a coin for each draft, then one for the last token
-    weight: Tensor | None = None  # [B, K], for mixtures
+    values: Tensor | None = None  # [B, K]: the rule's value at each position, in place of its own
 
 
 class Verifier(Protocol):
@@ -33,9 +33,10 @@ def verify_tokens(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, 
     thresholds = block.uniforms[:, :-1] * pick(block.draft, block.tokens)
     by_target = pick(block.target[:, :-1], block.tokens)
     undecided = thresholds >= by_target
-    surely_rejected = (
-        thresholds >= by_target * rule.value if rule.name == "odds" else by_target == 0
-    )
+    surely_rejected = by_target == 0
+    if rule.name == "odds":
+        odds = rule.value if block.values is None else block.values
+        surely_rejected = thresholds >= by_target * odds
     reachable = surely_rejected.cumsum(-1) == surely_rejected.long()
     laws, index = _solved(block, rule, undecided & reachable, static)
     kept = _leading(block, ~undecided | (thresholds < laws[index, block.tokens]) & ~surely_rejected)
@@ -59,7 +60,7 @@ def verify_block(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, T
     It keeps at least as many drafts on average as `verify_tokens`, and every token that it
     emits still has the law π given the text before it.
     """
-    pi = mentored_probs(block.draft, block.target[:, :-1], rule, block.weight, static)
+    pi = mentored_probs(block.draft, block.target[:, :-1], rule, block.values, static)
     drafted = _drafted(block)
     ratios = (pick(pi, block.tokens) / pick(block.draft, block.tokens)).nan_to_num(0.0)
     # wᵢ = min(1, wᵢ₋₁·ratioᵢ) is the least product of the ratios over any run ending at i.
@@ -79,18 +80,18 @@ def verify_block(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, T
 
 def _solved(block: Block, rule: FloatRule, needed: Tensor, static: bool) -> tuple[Tensor, Tensor]:
     """Rows of π that cover the `needed` positions, and each position's index into them."""
-    target, weight = block.target[:, :-1], block.weight
+    target, values = block.target[:, :-1], block.values
     if static:
-        laws = mentored_probs(block.draft, target, rule, weight, static).flatten(0, 1)
+        laws = mentored_probs(block.draft, target, rule, values, static).flatten(0, 1)
         return laws, torch.arange(needed.numel(), device=needed.device).view_as(needed)
     needed = needed & _drafted(block)
     index = (needed.flatten().cumsum(0) - 1).clamp(min=0).view_as(needed)
     rows, places = needed.nonzero(as_tuple=True)
     if len(rows) == 0:
         return target[0, :1], index
-    weight = None if weight is None else weight[rows, places]
+    values = None if values is None else values[rows, places]
     draft, target = _rows(block.draft, rows, places), _rows(block.target, rows, places)
-    return mentored_probs(draft, target, rule, weight, static), index
+    return mentored_probs(draft, target, rule, values, static), index
 
 
 def _drafted(block: Block) -> Tensor:

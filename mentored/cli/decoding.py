@@ -9,7 +9,7 @@ from mentored.spec.numbers import real_number, whole_number
 from mentored.spec.rules import DEFAULT_RULE, Rule
 
 if TYPE_CHECKING:
-    from mentored.gpu_impl.loading.pair import Pair
+    from mentored.gpu_impl.engine import Pair
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -79,7 +79,7 @@ def load_pair(args: argparse.Namespace, drafts: bool = True) -> "Pair":
     target, draft = model_names(args)
     if drafts and args.target is not None and args.draft is None:
         note("No --draft was given, so drafts come from prompt lookup.")
-    from mentored.gpu_impl.loading.pair import Pair
+    from mentored.gpu_impl.engine import Pair
 
     return Pair(target, draft if drafts else None, None, args.device, args.dtype, args.compile)
 

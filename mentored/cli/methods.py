@@ -9,8 +9,7 @@ from mentored.cli.warm_up import warm_up
 from mentored.spec.rules import parse_rule
 
 if TYPE_CHECKING:
-    from mentored.gpu_impl.engine.registry import MethodConfig
-    from mentored.gpu_impl.request.results import Stats
+    from mentored.gpu_impl.engine import MethodConfig, Result, Stats
 
 _OPTIONS = (
     *("particles", "ess_threshold", "fan_out", "saguaro_sampling", "fallback"),
@@ -72,7 +71,7 @@ def read_choice(args: argparse.Namespace) -> "MethodConfig":
     if args.rule is not None:
         parse_rule(args.rule)  # a misspelt rule should not wait for torch to load
     warm_up(model_names(args))
-    from mentored.gpu_impl.engine.registry import MethodConfig
+    from mentored.gpu_impl.engine import MethodConfig
 
     options = {name: getattr(args, name) for name in _OPTIONS}
     by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE") == "2"
@@ -85,9 +84,10 @@ def read_choice(args: argparse.Namespace) -> "MethodConfig":
     return choice
 
 
-def summary(stats: "Stats", tokens: int, choice: "MethodConfig", greedy: bool) -> str:
+def summary(result: "Result", choice: "MethodConfig", greedy: bool) -> str:
     """The line under a generated text."""
-    parts = [f"{tokens} tokens at {stats.tokens_per_second:.1f} a second"]
+    stats = result.stats
+    parts = [f"{len(result.token_ids)} tokens at {stats.tokens_per_second:.1f} a second"]
     if choice.method == "smc":
         parts.append(f"{stats.tokens_per_round:.1f} tokens a round")
         return " · ".join([*parts, _smc_drift(stats, choice.options["particles"], greedy)])
@@ -98,7 +98,7 @@ def summary(stats: "Stats", tokens: int, choice: "MethodConfig", greedy: bool) -
         )
     if stats.hit_rate is not None:
         parts.append(f"{stats.hit_rate:.0%} of rounds drafted ahead")
-    parts.append(f"{choice.rule}: {drift_promise(choice.rule, greedy)}")
+    parts.append(f"{result.rule}: {drift_promise(parse_rule(result.rule), greedy)}")
     if stats.kl is not None:
         parts.append(f"measured KL {stats.kl:.2g}")
     return " · ".join(parts)

@@ -7,10 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.engine.engine import Engine
-from mentored.gpu_impl.loading.pair import Pair
-from mentored.gpu_impl.loading.runners import load_transformers
-from mentored.gpu_impl.request.results import Result
+from mentored.gpu_impl.engine import Engine, Pair, Result, load_transformers
 from mentored.measure.bench import Batch, Contender, Run
 
 _LOOKUP_TOKENS = 10  # what transformers' documentation suggests

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.methods.speculative import Weigher
+from mentored.gpu_impl.engine import Weigher
 from mentored.measure.intervals import Ratios
 from mentored.training.rollouts import Example, Task, constant
 
@@ -33,9 +33,8 @@ def compare(
         tallies: list[list[Tensor]] = [[] for _ in weighers]
         for start in range(0, len(examples), batch_size):
             some = examples[start : start + batch_size]
-            caches = [task.lockstep.read(example.prompt) for example in some]
             for weigher, tally in zip(weighers, tallies, strict=True):
-                batch = task.roll_out(some, caches, weigher, _FIRST_STREAM + start)
+                batch = task.roll_out(some, weigher, _FIRST_STREAM + start)
                 columns = torch.ones_like(batch.least), batch.acceptance, batch.least, batch.most
                 tally.append(torch.stack((batch.rewards, *map(batch.totals, columns)), 1))
                 progress(len(some))

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mentored.files.atomic import write_bytes
-from mentored.gpu_impl.methods.diversed import DESCRIPTION, WEIGHTS, read_tensors
+from mentored.gpu_impl.engine import HEAD_DESCRIPTION, HEAD_WEIGHTS, read_tensors
 from mentored.spec.errors import MentoredError, shown
 
 VERSION = 1
@@ -24,7 +24,9 @@ class Checkpoint:
         self.exists = self._path.exists()
         if self.exists and not resume:
             raise MentoredError(f"{folder} holds a run: add --resume, or choose another folder")
-        if not self.exists and any((folder / name).exists() for name in (WEIGHTS, DESCRIPTION)):
+        if not self.exists and any(
+            (folder / name).exists() for name in (HEAD_WEIGHTS, HEAD_DESCRIPTION)
+        ):
             raise MentoredError(f"{folder} holds a head, and no {NAME}: choose another folder")
         if self.exists:
             self._require_same_run()

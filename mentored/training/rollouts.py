@@ -5,10 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.methods.lockstep import Caches, Lockstep, Step, mixture
-from mentored.gpu_impl.methods.speculative import Weigher
-from mentored.gpu_impl.request.settings import Settings
-from mentored.gpu_impl.verification.numerics import pick
+from mentored.gpu_impl.engine import Lockstep, Settings, Step, Weigher, mixture, pick
 from mentored.training.rewards import Reward
 
 
@@ -39,15 +36,13 @@ class Task(NamedTuple):
     settings: Settings
     reward: Reward
 
-    def roll_out(
-        self, examples: list[Example], caches: list[Caches], weigher: Weigher, first_stream: int
-    ) -> Rollouts:
+    def roll_out(self, examples: list[Example], weigher: Weigher, first_stream: int) -> Rollouts:
         """Example i draws from the random stream `first_stream` + i, whatever the weigher."""
         sequences = [
             self.settings.sequence(list(example.prompt), stream)
             for stream, example in enumerate(examples, first_stream)
         ]
-        steps = map(_kept, self.lockstep.sample(sequences, caches, weigher))
+        steps = map(_kept, self.lockstep.sample(sequences, weigher))
         columns = [torch.cat(column).cpu() for column in zip(*steps, strict=True)]
         rewards = [
             self.reward(sequence.stop_checker.text, example.answer)

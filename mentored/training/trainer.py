@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.methods.diversed import Head
+from mentored.gpu_impl.engine import Head
 from mentored.training.rollouts import Example, Rollouts, Task
 
 _WARM_UP_STEPS = 10
@@ -62,7 +62,6 @@ class Trainer:
             "baseline": torch.zeros(()),
             **self._optimiser.state[self._parameters],
         }
-        task.lockstep.read(examples[0].prompt)  # the shared start, wherever a run resumes
 
     @property
     def steps_done(self) -> int:
@@ -75,10 +74,7 @@ class Trainer:
         task, recipe, state, step = self._task, self._recipe, self.state, self.steps_done
         first = step * recipe.batch_size
         examples = [self._example(turn) for turn in range(first, first + recipe.batch_size)]
-        caches = [task.lockstep.read(example.prompt) for example in examples]
-        batch = task.roll_out(
-            examples, caches, self.head().to(task.lockstep.target.info.device), first
-        )
+        batch = task.roll_out(examples, self.head().to(task.lockstep.target.info.device), first)
         if step == 0:
             power = batch.states.square().mean(0)
             state["centre"].copy_(batch.states.mean(0))

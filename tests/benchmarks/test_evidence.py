@@ -7,9 +7,7 @@ from scipy.stats import multinomial
 from benchmarks.evidence.__main__ import main
 from benchmarks.evidence.remembering import remembering
 from benchmarks.evidence.tables import paired_interval
-from mentored.gpu_impl.engine.engine import Engine
-from mentored.gpu_impl.engine.registry import MethodConfig
-from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.engine import Engine, MethodConfig, Pair
 from mentored.measure.tuning import summary
 from tests.gpu_impl.toys import byte_tokenizer, saved, tiny
 from tests.training.markov import chain, write_rows

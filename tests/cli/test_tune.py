@@ -26,7 +26,7 @@ def quick(monkeypatch):
     def fixed(*arguments):
         real = timed(*arguments)
         assert real.rounds.shape == SECONDS.shape
-        return costs.Costs(SECONDS, 0 * real.solves, False)
+        return costs.RoundTimes(SECONDS, 0 * real.solves, False)
 
     monkeypatch.setattr(costs, "measure_costs", fixed)
     monkeypatch.setattr(summary, "_BUDGETS", {"odds": "1.1 2 8", "ensemble": "0.3"})
@@ -113,7 +113,7 @@ def test_the_recommendation_is_the_fastest_within_the_limit(models, tmp_path, ca
         ("99%", "odds=8"),
     ):
         assert as_json(capsys, *command, "--limit", limit)["recommended"]["rule"] == rule
-    slow = costs.Costs(SECONDS**50, np.zeros(5), False)
+    slow = costs.RoundTimes(SECONDS**50, np.zeros(5), False)
     monkeypatch.setattr(costs, "measure_costs", lambda *arguments: slow)
     best = as_json(capsys, *command)["recommended"]
     assert (best["rule"], best["draft_length"]) == ("lossless", 0)

@@ -152,7 +152,7 @@ def test_auto_stops_using_a_useless_draft_and_leans_on_a_good_one():
         ({"method": "plain", "rule": "odds=2"}, "takes no rule"),
         ({"particles": 4}, "no option 'particles'"),
         ({"draft_length": -1}, "at least 0"),
-        ({"dtype": "int4"}, "unknown dtype"),
+        ({"dtype": "int3"}, "unknown dtype"),
         ({"device": "cuda:99"}, "not available"),
         ({"draft": "/no/such/folder"}, "is not a folder"),
         ({"draft": 5}, "the draft must be"),
@@ -212,36 +212,49 @@ def test_too_little_memory(decoder, tmp_path, monkeypatch):
         Decoder(saved(tiny(), tmp_path), device="cpu")
 
 
-JUNK = st.sampled_from(
-    [None, True, -1, 0, 2, 0.5, 1e-45, 1e300, 10**30, math.nan, math.inf, "", "a", b"a", {}, {1: 2}]
-) | st.sampled_from([[], [[]], [1], [[1]], [1, "a"], [{}], [None], torch.tensor(1), torch.ones(2)])
+JUNK_VALUES = [
+    *(None, True, -1, 0, 2, 0.5, 1e-45, 1e300, 10**30, math.nan, math.inf, "", "a", b"a"),
+    *({}, {1: 2}, [], [[]], [1], [[1]], [1, "a"], [{}], [None], torch.tensor(1), torch.ones(2)),
+]
+JUNK = st.sampled_from(JUNK_VALUES)
 ARGUMENTS = "target draft rule method draft_length tokenizer device dtype compile"
 NAMES = """prompt max_new_tokens temperature top_k top_p min_p seed stop raw drift do_sample
 typical_p epsilon_cutoff repetition_penalty no_repeat_ngram_size bad_words_ids sequence_bias
-suppress_tokens begin_suppress_tokens min_new_tokens eos_token_id logits_processor batch_size"""
+suppress_tokens begin_suppress_tokens min_new_tokens eos_token_id logits_processor batch_size rule
+lossless_after presence_penalty frequency_penalty logit_bias top_logprobs prompt_logprobs tools
+chat_template_kwargs continue_final_message skip_special_tokens eta_cutoff min_length"""
 
 
-@given(st.dictionaries(st.sampled_from(NAMES.split()), JUNK, min_size=1, max_size=2))
-@settings(max_examples=500)
-def test_any_call_gives_an_answer_or_a_clear_error(decoder, arguments):
-    arguments = {"prompt": "x" * 120, "max_new_tokens": 3, **arguments}
-    with contextlib.suppress(MentoredError):
-        result = decoder.generate(**arguments)
-        assert all(0 <= token.id < 256 and -99 < token.logprob <= 0 for token in result.tokens)
-    with contextlib.suppress(MentoredError):
-        results = decoder.generate_batch(arguments.pop("prompt"), **arguments)
-        assert all(result.finish_reason in ("stop", "length") for result in results)
+def test_any_call_gives_an_answer_or_a_clear_error(decoder):
+    answered = set()
+
+    @given(st.dictionaries(st.sampled_from(NAMES.split()), JUNK, min_size=1, max_size=2))
+    @settings(max_examples=500)
+    def call(junk):
+        arguments = {"prompt": "x" * 120, "max_new_tokens": 3, **junk}
+        with contextlib.suppress(MentoredError):
+            result = decoder.generate(**arguments)
+            assert all(0 <= token.id < 256 and -99 < token.logprob <= 0 for token in result.tokens)
+            answered.update(name for name, value in junk.items() if value is not None)
+        with contextlib.suppress(MentoredError):
+            results = decoder.generate_batch(arguments.pop("prompt"), **arguments)
+            assert all(result.finish_reason in ("stop", "length") for result in results)
+
+    call()
+    assert len(answered) >= 10
 
 
-@given(
-    st.sampled_from(ARGUMENTS.split()),
-    JUNK.filter(lambda value: not isinstance(value, str) or not value),  # names would reach the hub
-)
-@settings(max_examples=200)
-def test_any_construction_gives_a_decoder_or_a_clear_error(name, value):
-    with contextlib.suppress(MentoredError):
-        decoder = Decoder(**{"target": constant([0.0, 1.0]), name: value})
-        assert decoder.generate([0], 2).token_ids == [1, 1]
+@pytest.mark.parametrize("name", ARGUMENTS.split())
+def test_any_construction_gives_a_decoder_or_a_clear_error(name):
+    target, built = constant([0.0, 1.0]), 0
+    for value in JUNK_VALUES:
+        if isinstance(value, str) and value:  # a name would reach the hub
+            continue
+        with contextlib.suppress(MentoredError):
+            decoder = Decoder(**{"target": target, name: value})
+            assert decoder.generate([0], 2).token_ids == [1, 1]
+            built += 1
+    assert built == {"target": 0, "method": 0, "draft_length": 2}.get(name, 1)
 
 
 def test_threads_share_a_decoder(decoder):
@@ -282,6 +295,16 @@ def test_memory_stays_flat_over_200_generations(family):
     before, after = held_after(20), held_after(200)
     assert after[0] <= before[0]
     assert after[1] - before[1] < 200  # less than one object a generation
+
+
+def test_a_stream_ends_with_its_result(decoder):
+    expected, stream = decoder.generate("x", 20, seed=0), decoder.stream("x", 20, seed=0)
+    first = next(stream)
+    assert stream.result().tokens == expected.tokens
+    assert expected.text.startswith(first)
+    (closed := decoder.stream("x", 20)).close()
+    with pytest.raises(MentoredError, match="closed before its end"):
+        closed.result()
 
 
 def test_a_closed_decoder_says_so():

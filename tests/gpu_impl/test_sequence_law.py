@@ -1,9 +1,14 @@
 """Whole generated sequences against the oracle's exact law."""
 
+from collections import Counter
+from itertools import permutations
+
 import pytest
+from scipy.stats import binom
 
 from mentored import Decoder
 from mentored.gpu_impl.drafters import automatic
+from mentored.gpu_impl.methods import acceptance
 from mentored.gpu_impl.models.kv_cache import SlotRow
 from mentored.gpu_impl.verification import verifiers
 from mentored.reference import sequence_law
@@ -96,6 +101,34 @@ def test_lookup_is_lossless(target, draft_length):
     assert fit(sample(decoder, PROMPT, LENGTH), law(target, target, "lossless")) > FALSE_ALARM
 
 
+def band_fit(counts, target, odds):
+    """The p-value of: after any prefix, two tokens' odds are within `odds` of the target's."""
+    model, seen = exact_model(target, PROMPT), Counter()
+    for text, count in counts.items():
+        for end in range(1, len(text) + 1):
+            seen[text[:end]] += count
+    values = []
+    for prefix in {text[:-1] for text in seen}:
+        for a, b in permutations(range(3), 2):
+            most = odds * model(prefix)[a] / (odds * model(prefix)[a] + model(prefix)[b])
+            wins, losses = seen[(*prefix, a)], seen[(*prefix, b)]
+            values.append(binom.sf(wins - 1, wins + losses, float(most)))
+    return min(values) * len(values)
+
+
+@pytest.mark.usefixtures("drafts_always_pay")
+@pytest.mark.parametrize("source", ["model", "lookup"])
+def test_the_default_stays_in_its_band_and_uses_it(target, draft, source, monkeypatch):
+    decoder = Decoder(target, draft if source == "model" else "lookup")
+    counts = sample(decoder, PROMPT, LENGTH, 2000)
+    assert band_fit(counts, target, 2) > FALSE_ALARM
+    assert band_fit(counts, target, 1.2) < FALSE_ALARM
+
+    values = acceptance.rule_values
+    monkeypatch.setattr(acceptance, "rule_values", lambda *arguments: 2 * values(*arguments))
+    assert band_fit(sample(decoder, PROMPT, LENGTH, 2000), target, 2) < FALSE_ALARM
+
+
 def test_plain_decoding_is_the_target(target):
     counts = sample(Decoder(target, method="plain"), PROMPT, LENGTH)
     assert fit(counts, law(target, target, "lossless")) > FALSE_ALARM
@@ -106,7 +139,7 @@ def residual_from_the_target(decoder, monkeypatch):
 
 
 def rewound_by_one_too_few(decoder, monkeypatch):
-    rewind, pool = SlotRow.rewind, decoder._engine._method._target.kv_cache
+    rewind, pool = SlotRow.rewind, decoder._engine.scheduler.method.target.kv_cache
     monkeypatch.setattr(SlotRow, "rewind", lambda row, n: rewind(row, n + (row.cache is pool)))
 
 

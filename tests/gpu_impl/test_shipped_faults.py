@@ -157,8 +157,8 @@ def test_processors_see_each_positions_own_prefix():
     assert result.token_ids == greedy(model, [1, 5, 5, 5, 0, 1], 3, no_repeat_ngram_size=2)
 
     decoder = lossless(model, model, 2)
-    drafter = decoder._engine._method._drafter
-    lookup = lossless(model, "lookup")._engine._method._drafter
+    drafter = decoder._engine.scheduler.method.drafter
+    lookup = lossless(model, "lookup")._engine.scheduler.method.drafter
     drafter.propose = lambda sequences: lookup.draft([[5, 5]])
     result = decoder.generate([0], 2, 0, no_repeat_ngram_size=1)
     assert [token[::2] for token in result.tokens] == [(5, "drafted"), (4, "corrected")]

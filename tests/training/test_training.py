@@ -5,8 +5,7 @@ import torch
 
 from mentored import MentoredError
 from mentored.files.prompts import PromptRow
-from mentored.gpu_impl.loading.pair import Pair
-from mentored.gpu_impl.methods.lockstep import Lockstep
+from mentored.gpu_impl.engine import Lockstep, Pair
 from mentored.reference.diversed import static_ensemble
 from mentored.training.examples import split
 from mentored.training.rewards import Reward
@@ -21,7 +20,7 @@ def test_the_gradient_is_the_oracles():
     lockstep = Lockstep(Pair(toys.constant(Q), toys.constant(P)))
     settings = lockstep.settings({"max_new_tokens": 1, "temperature": 1, "seed": 0})
     task = Task(lockstep, settings, Reward("none", lambda text, answer: 0))
-    batch = task.roll_out([Example([0], None)] * 20, [lockstep.read([0])] * 20, constant(0.2), 0)
+    batch = task.roll_out([Example([0], None)] * 20, constant(0.2), 0)
     logits = torch.full((20,), 0.2).logit().requires_grad_()
     objective(logits, batch, torch.full((20,), 3.0), 2).backward()
     exact = static_ensemble(*([str(x) for x in law] for law in (P, Q)), Fraction(1, 5))
@@ -36,8 +35,10 @@ def test_the_gradient_is_the_oracles():
 def test_prompts_that_share_a_start_are_scored_as_if_alone(family):
     draft, target = toys.tiny(family, 5, seed=1), toys.tiny(family, 7, seed=2)
     lockstep = Lockstep(Pair(target, draft))
+    settings = lockstep.settings({"max_new_tokens": 2, "seed": 0})
     for prompt in ([1, 2, 3, 4, 0], [1, 2, 4, 4], [1, 2], [3], [1, 2, 3, 4, 0, 1, 1]):
-        scores = lockstep.score([lockstep.read(prompt)], [prompt[-1:]])
+        list(lockstep.sample([settings.sequence(prompt, 0)]))  # the cache now remembers it
+        (scores,) = lockstep.follow(settings.sequence(prompt, 0), [0], 1)
         for model, found in zip((draft, target), scores, strict=True):
             expected = model(torch.tensor([prompt])).logits[0, -1].detach()
             assert torch.allclose(found.logits[0, 0, : len(expected)], expected, atol=1e-4)

@@ -1,13 +1,10 @@
 """The target's side: speculative decoding whose drafter is another process."""
 
 import warnings
-import weakref
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import count
-from typing import Any
 
 import torch
 
@@ -21,18 +18,20 @@ from mentored.gpu_impl.methods.saguaro.protocol import VERSION, DraftOrigin, Rep
 from mentored.gpu_impl.models.costs import Cost
 from mentored.gpu_impl.models.runner import ModelInfo
 from mentored.gpu_impl.request.results import Outcome
+from mentored.gpu_impl.request.rows import Prefill
 from mentored.gpu_impl.request.sequence import Sequence
 from mentored.spec.errors import MentoredError
 
 _LOADING_SECONDS = 1800
-_STAYS_HERE = ("logits_processor", "stop_strings")  # settings that are code, or need a tokenizer
+# Settings that are code, or need a tokenizer.
+_STAYS_HERE = ("logits_processor", "continue_final_message")
 
 
 @dataclass
 class _Record:
-    handle: int
-    told: int  # how many of the text's ids the worker has
-    end: Any  # tells the worker to forget the text; also runs if the text is dropped
+    key: int  # seeds the text's drafts
+    handle: int | None = None  # the worker's name for the text, while it holds it
+    told: int = 0  # how many of the text's ids the worker has
     hits: int = 0
     lookups: int = 0
 
@@ -50,8 +49,8 @@ class WorkerDrafter(Drafter):
     ) -> None:
         self.process, self._target, self._terms = process, target, terms
         self._fallback, self._patience = fallback, patience
-        self._records: weakref.WeakKeyDictionary[Sequence, _Record] = weakref.WeakKeyDictionary()
-        self._handles, self._ended = count(), deque[int]()
+        self.lookahead, self._handles = terms.length, count()
+        self._records: dict[Sequence, _Record] = {}
         self._link_thread = LinkThread(Link.by_torchrun if process is None else process.connect)
         self.is_alive = True
         try:
@@ -61,24 +60,31 @@ class WorkerDrafter(Drafter):
             raise
 
     def start(self, sequence: Sequence) -> None:
-        handle, key = next(self._handles), int(sequence.random.integers(2**63))
-        end = weakref.finalize(sequence, self._ended.append, handle)
-        self._records[sequence] = _Record(handle, len(sequence.ids), end)
-        if self.is_alive:
-            settings = {k: v for k, v in sequence.settings.items() if k not in _STAYS_HERE}
-            text = {"ids": list(sequence.ids), "limit": sequence.limit, "settings": settings}
-            message = self._message(start={"handle": handle, "key": key, **text})
-            self._link_thread.post(lambda link: link.say(message))  # both models read at once
+        self._records[sequence] = _Record(int(sequence.random.integers(2**63)))
+
+    def prefill(self, sequence: Sequence) -> Prefill:
+        record = self._records[sequence]
+        if self.is_alive and record.handle is None:
+            record.handle, record.told = next(self._handles), len(sequence.ids)
+            text = {
+                "handle": record.handle,
+                "key": record.key,
+                "ids": list(sequence.ids),
+                "prompt_length": sequence.prompt_length,
+                "limit": sequence.limit,
+                "settings": {k: v for k, v in sequence.settings.items() if k not in _STAYS_HERE},
+            }
+            self._link_thread.post(lambda link: link.say({"start": text}))
+        return Prefill(0, 0, True)
 
     def propose(self, sequences: list[Sequence]) -> Proposal | None:
         if not self.is_alive:
             return None
         records = [self._records[sequence] for sequence in sequences]
         emitted = [s.ids[record.told :] for s, record in zip(sequences, records, strict=True)]
-        handles, by_noise = [record.handle for record in records], self._by_noise(len(records))
-        message = self._message(
-            round={"handles": handles, "emitted": emitted, "by_noise": by_noise}
-        )
+        handles = [record.handle for record in records]
+        by_noise = [self._by_noise(s.batch_size or len(sequences)) for s in sequences]
+        message = {"round": {"handles": handles, "emitted": emitted, "by_noise": by_noise}}
         reply = Reply.blank(len(records), self._terms, self._hidden_size)
 
         def exchange(link: Link) -> None:
@@ -102,8 +108,14 @@ class WorkerDrafter(Drafter):
             record.hits += source == DraftOrigin.CACHE
         return reply.proposal(self._target.device)
 
+    def release(self, sequence: Sequence, remember: bool) -> None:
+        record = self._records[sequence]
+        handle, record.handle = record.handle, None
+        if self.is_alive and handle is not None:
+            self._link_thread.post(lambda link: link.say({"end": handle}))
+
     def finish(self, sequence: Sequence) -> None:
-        self._records.pop(sequence).end()
+        del self._records[sequence]
 
     def close(self) -> None:
         self.is_alive = False
@@ -136,9 +148,6 @@ class WorkerDrafter(Drafter):
             return str(error)
         return (self.process and self.process.last_words()) or otherwise
 
-    def _message(self, **parts: object) -> dict[str, object]:
-        return {"ended": [self._ended.popleft() for _ in range(len(self._ended))], **parts}
-
     def _by_noise(self, rows: int) -> bool:
         if self._fallback != "auto":
             return self._fallback == "random"
@@ -151,9 +160,16 @@ class Saguaro:
 
     def __init__(self, speculative: Method, drafter: WorkerDrafter, spared: int) -> None:
         self._speculative, self.drafter, self._spared = speculative, drafter, spared
+        self.runners = speculative.runners
 
     def start(self, sequence: Sequence) -> None:
         self._speculative.start(sequence)
+
+    def prefill(self, sequence: Sequence) -> Prefill:
+        return self._speculative.prefill(sequence)
+
+    def footprint(self, sequence: Sequence) -> int:
+        return self._speculative.footprint(sequence)
 
     def round(self, sequences: list[Sequence]) -> list[Outcome]:
         with self._own_cores():
@@ -162,6 +178,9 @@ class Saguaro:
             replace(outcome, stats={**outcome.stats, "hit_rate": self.drafter.hit_rate(sequence)})
             for sequence, outcome in zip(sequences, outcomes, strict=True)
         ]
+
+    def release(self, sequence: Sequence, remember: bool) -> None:
+        self._speculative.release(sequence, remember)
 
     def finish(self, sequence: Sequence) -> None:
         self._speculative.finish(sequence)

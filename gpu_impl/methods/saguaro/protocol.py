@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mentored.gpu_impl.drafters.drafter import Proposal
 
-VERSION = 1
+VERSION = 2
 TARGET_RANK, WORKER_RANK = 0, 1
 
 
@@ -86,12 +86,15 @@ class Reply(NamedTuple):
         if not any(counts):
             return None
         tokens, laws, hidden = (part[:, : max(counts)].contiguous().to(device) for part in self[1:])
-        noise = self.header[:, 0] == DraftOrigin.NOISE
+        # No drift is spent on random drafts.
+        lossy = [
+            0 if s == DraftOrigin.NOISE else n for s, n in zip(self.sources, counts, strict=True)
+        ]
         return Proposal(
             tokens,
             counts,
             laws,
             self.header[:, 2].bool().to(device),
             hidden if hidden.numel() else None,
-            noise.to(device) if noise.any() else None,
+            lossy,
         )

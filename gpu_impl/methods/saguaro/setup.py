@@ -12,7 +12,7 @@ from mentored.gpu_impl.loading.runners import load_runner
 from mentored.gpu_impl.loading.sources import Source
 from mentored.gpu_impl.methods.method import Method
 from mentored.gpu_impl.methods.speculative import Speculative
-from mentored.gpu_impl.methods.speculative_setup import weigher_for
+from mentored.gpu_impl.methods.speculative_setup import require_rollback, weigher_for
 from mentored.spec.errors import MentoredError, shown, unknown
 from mentored.spec.numbers import real_number, whole_number
 from mentored.spec.rules import Rule
@@ -60,7 +60,7 @@ def checked(
     }
 
 
-def saguaro(pair: Pair, rule: Rule, draft_length: int | None, **options: Any) -> Method:
+def saguaro(pair: Pair, rule: Rule | None, draft_length: int | None, **options: Any) -> Method:
     """Under torchrun, rank 1 drafts until rank 0 closes its decoder, and then exits."""
     if pair.draft is None:
         raise MentoredError("saguaro needs a draft model: lookup has no drafting time to hide")
@@ -84,6 +84,7 @@ def saguaro(pair: Pair, rule: Rule, draft_length: int | None, **options: Any) ->
         process = WorkerProcess(pair.draft, device, dtype, threads, bool(pair.execution.compiler))
     try:
         target = pair.target_runner()  # while the worker loads the draft
+        require_rollback("saguaro", "target", target.info)
         info, length = target.info, draft_length or _DRAFT_LENGTH
         if (fan_out := options["fan_out"]) is None:
             # On a few of the target's cores, more guesses take longer than verifying does.
@@ -96,7 +97,7 @@ def saguaro(pair: Pair, rule: Rule, draft_length: int | None, **options: Any) ->
         if process is not None:
             process.close()
         raise
-    speculative = Speculative(target, drafter, rule, pair.execution, auto, weigher)
+    speculative = Speculative(target, drafter, pair.execution, auto, weigher)
     return Saguaro(speculative, drafter, spared)
 
 

@@ -50,26 +50,35 @@ class Speculator:
         self._texts: dict[int, _Text] = {}
 
     def start(
-        self, handle: int, ids: list[int], limit: int, key: int, settings: Mapping[str, Any]
+        self,
+        handle: int,
+        ids: list[int],
+        prompt_length: int,
+        limit: int,
+        key: int,
+        settings: Mapping[str, Any],
     ) -> None:
-        sequence = Settings({**settings, "seed": 0}, None, self._target, None).sequence(ids, 0)
-        sequence.limit, terms = limit, self._terms
+        checked = Settings({**settings, "seed": 0}, {}, self._target, None)
+        sequence, terms = checked.sequence(ids[:prompt_length], 0), self._terms
+        sequence.ids, sequence.limit = ids, limit
         if terms.saguaro_sampling < 1 and not sequence.sampling.greedy:
             # One more than a position's share of guesses, which skip the drafted token.
             likeliest = terms.budget // (terms.length + 1) + 1
             sequence.sampling = SaguaroSampling(
                 **vars(sequence.sampling), likeliest=likeliest, factor=terms.saguaro_sampling
             )
-        self._model.start(sequence)
+        while not self._model.prefill(sequence).done:
+            pass
         self._texts[handle] = _Text(sequence, key)
 
     def finish(self, handle: int) -> None:
-        self._texts.pop(handle, None)
+        if (text := self._texts.pop(handle, None)) is not None:
+            self._model.release(text.sequence, remember=True)
 
-    def answer(self, handles: list[int], emitted: list[list[int]], by_noise: bool) -> Reply:
+    def answer(self, handles: list[int], emitted: list[list[int]], by_noise: list[bool]) -> Reply:
         """The drafts that follow what each text has just emitted."""
         texts = [self._texts[handle] for handle in handles]
-        found = [self._advance(t, new, by_noise) for t, new in zip(texts, emitted, strict=True)]
+        found = list(map(self._advance, texts, emitted, by_noise))
         missed = [row for row, text in enumerate(texts) if text.source == DraftOrigin.DRAFT]
         backups = self._model.propose([texts[row].sequence for row in missed])
         for place, row in enumerate(missed):
@@ -101,8 +110,11 @@ class Speculator:
         ]
         branches = [text.continued(outcome) for text, outcome in outcomes]
         for (text, _), branch in zip(outcomes, branches, strict=True):
-            self._model.fork(text.sequence, branch)
-        if (proposal := self._model.propose(branches)) is not None:
+            self._model.rows.fork(text.sequence, branch)
+        proposal = self._model.propose(branches)
+        for branch in branches:
+            self._model.release(branch, remember=False)
+        if proposal is not None:
             for row, (text, outcome) in enumerate(outcomes):
                 text.cache[tuple(outcome)] = _Drafts(proposal, row)
 

@@ -46,8 +46,8 @@ def serve(load: Callable[[], Runner[Any]], connect: Callable[[], Link], static: 
         return
     speculator = Speculator(runner, Terms(**terms), static)
     while (message := _next_message(link)) is not None:
-        for handle in message["ended"]:
-            speculator.finish(handle)
+        if "end" in message:
+            speculator.finish(message["end"])
         if "start" in message:
             speculator.start(**message["start"])
         if "round" in message:

@@ -3,118 +3,135 @@
 import math
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from mentored.gpu_impl.drafters.branching import BranchingDrafter
-from mentored.gpu_impl.methods.method import Method, invalid_logits
+from mentored.gpu_impl.methods.method import invalid_logits
 from mentored.gpu_impl.methods.smc.weights import Weights
-from mentored.gpu_impl.models.runner import CacheRow, Runner, upload
-from mentored.gpu_impl.request.results import Outcome, Token
+from mentored.gpu_impl.methods.speculative import Speculative
+from mentored.gpu_impl.models.runner import upload
+from mentored.gpu_impl.request.batch import probabilities, top_logprobs, uniforms
+from mentored.gpu_impl.request.results import Outcome, Sample, TopLogprobs
+from mentored.gpu_impl.request.rows import Prefill
 from mentored.gpu_impl.request.sampling import Sampling
-from mentored.gpu_impl.request.sequence import Sequence, probabilities, repaired, uniforms
+from mentored.gpu_impl.request.sequence import Sequence
 from mentored.gpu_impl.request.stopping import StopChecker
 from mentored.gpu_impl.verification.numerics import draw, pick
-from mentored.spec.errors import MentoredError
 
 
 @dataclass
 class _Particle:
     text: Sequence  # with the settings that the draft follows
-    row: CacheRow  # in the target's cache
-    pending: list[Token]  # the end of `text`, which the other particles do not all share
+    pending: list[Sample]  # the end of `text`, which the other particles do not all share
 
 
 class _Swarm(NamedTuple):
     particles: list[_Particle]
     weights: Weights
-    prompt_length: int
 
 
 class _Block(NamedTuple):
     """What one pass says about one particle."""
 
-    tokens: list[Token]  # its drafts, then its bonus token
+    tokens: list[Sample]  # its drafts, then its bonus token
     draft_logprobs: list[float]
-    faults: list[MentoredError | None]  # for each token
-    undrafted: Token  # what it takes if the round is redone without drafts
+    faults: list[Exception | None]  # for each token
+    undrafted: Sample  # what it takes if the round is redone without drafts
 
 
 class _Step(NamedTuple):
-    tokens: list[Token]
+    tokens: list[Sample]
     stop_checker: StopChecker
     log_weight: float
+    fault: Exception | None = None
 
 
 class Smc:
-    """`greedy` decodes the texts whose target has one choice: no weight can improve on that."""
+    """`plain` reads the prompts, whose rows the particles fork. It also decodes the texts whose
+    target has one choice, as no weight can improve on that.
+    """
 
     def __init__(
         self,
-        target: Runner[Any],
+        plain: Speculative,
         drafter: BranchingDrafter,
-        greedy: Method,
         particles: int,
         ess_threshold: float,
         static: bool,
     ) -> None:
-        self._target, self._drafter, self._greedy = target, drafter, greedy
+        self.target, self._drafter, self._plain = plain.target, drafter, plain
+        self.runners = plain.runners
         self._count, self._least_size, self._static = particles, ess_threshold * particles, static
-        self._swarms: WeakKeyDictionary[Sequence, _Swarm] = WeakKeyDictionary()
+        self._swarms: dict[Sequence, _Swarm] = {}
 
     def start(self, sequence: Sequence) -> None:
-        if sequence.sampling.greedy or sequence.sampling.top_k == 1:
-            self._greedy.start(sequence)
+        if _has_one_choice(sequence):
             return
         # The draft must reach every token that the target allows. So it is never truncated, and
         # it skips users' own processors, which may truncate.
         text = replace(
             sequence,
-            ids=list(sequence.ids),
             stop_checker=sequence.stop_checker.fork(),
             sampling=Sampling(sequence.sampling.temperature),
             processor=None if sequence.settings.get("logits_processor") else sequence.processor,
         )
-        root = _Particle(text, self._target.admit(), [])
-        self._drafter.start(text)
-        self._target.prefill(root.row, sequence.ids[:-1])
-        particles = [root, *(self._fork(root) for _ in range(self._count - 1))]
-        self._swarms[sequence] = _Swarm(particles, Weights(self._count), len(sequence.ids))
+        particles = [self._fork(_Particle(text, [])) for _ in range(self._count)]
+        self._swarms[sequence] = _Swarm(particles, Weights(self._count))
+
+    def prefill(self, sequence: Sequence) -> Prefill:
+        return self._plain.prefill(sequence)
+
+    def footprint(self, sequence: Sequence) -> int:
+        if _has_one_choice(sequence):
+            return self._plain.footprint(sequence)
+        swarm = self._swarms.get(sequence)
+        pending = sum(len(particle.pending) for particle in swarm.particles) if swarm else 0
+        return len(sequence.ids) + pending + self._count * (self._drafter.lookahead + 1)
 
     def round(self, sequences: list[Sequence]) -> list[Outcome]:
-        if sequences[0] not in self._swarms:
-            stats = {"kl": None, "kl_bound": 0.0}
-            return [replace(outcome, stats=stats) for outcome in self._greedy.round(sequences)]
-        running = [_running(self._swarms[sequence]) for sequence in sequences]
-        owners = [s for s, slots in zip(sequences, running, strict=True) for _ in slots]
-        blocks = iter(self._extend(owners, [p for slots in running for p in slots.values()]))
-        return [
-            self._advance(sequence, dict(zip(slots, islice(blocks, len(slots)), strict=True)))
-            for sequence, slots in zip(sequences, running, strict=True)
-        ]
+        outcomes = {}
+        if greedy := [sequence for sequence in sequences if sequence not in self._swarms]:
+            for sequence, outcome in zip(greedy, self._plain.round(greedy), strict=True):
+                outcomes[sequence] = replace(outcome, stats={"kl": None, "kl_bound": 0.0})
+        if running := {s: _running(self._swarms[s]) for s in sequences if s in self._swarms}:
+            owners = [sequence for sequence, slots in running.items() for _ in slots]
+            particles = [particle for slots in running.values() for particle in slots.values()]
+            blocks = iter(self._extend(owners, particles))
+            for sequence, slots in running.items():
+                own = dict(zip(slots, islice(blocks, len(slots)), strict=True))
+                outcomes[sequence] = self._advance(sequence, own)
+        return [outcomes[sequence] for sequence in sequences]
+
+    def release(self, sequence: Sequence, remember: bool) -> None:
+        self._plain.release(sequence, remember)
+        if sequence in self._swarms:
+            for particle in self._swarms[sequence].particles:
+                self._plain.release(particle.text, remember=False)
 
     def finish(self, sequence: Sequence) -> None:
-        if self._swarms.pop(sequence, None) is None:
-            self._greedy.finish(sequence)
+        self._swarms.pop(sequence, None)
 
     def close(self) -> None:
-        self._greedy.close()
+        self._plain.close()
 
     def _extend(self, owners: list[Sequence], particles: list[_Particle]) -> list[_Block]:
         """Draft for all particles in one batch, and score them in one pass of the target."""
-        texts, device = [particle.text for particle in particles], self._target.info.device
+        texts, device = [particle.text for particle in particles], self.target.info.device
+        for owner, text in zip(owners, texts, strict=True):
+            if text not in self._plain.rows:  # in its first round, or after a release
+                self._fork_rows(owner, text)
+                self._plain.rows.catch_up(text)
         proposal = self._drafter.propose(texts)
-        fed, counts = self._target.padded([text.ids[-1:] for text in texts]), [0] * len(texts)
+        fed, counts = self.target.padded([text.ids[-1:] for text in texts]), [0] * len(texts)
         if proposal is not None:
             fed, counts = torch.cat((fed, proposal.tokens), 1), proposal.counts
-        rows = [particle.row for particle in particles]
-        logits = self._target.extend(rows, fed, [count + 1 for count in counts]).logits
+        rows = [self._plain.rows[text] for text in texts]
+        logits = self.target.extend(rows, fed, [count + 1 for count in counts]).logits
         as_target = [replace(s, ids=text.ids) for s, text in zip(owners, texts, strict=True)]
-        laws = probabilities(as_target, logits, fed[:, 1:], counts, self._static)
-        laws, broken = repaired(laws, self._static)
+        laws, broken, failures = probabilities(as_target, logits, fed[:, 1:], counts, self._static)
         # One uniform serves both draws: only one of them is used, and no weight depends on either.
         uniform = uniforms(texts, [1] * len(texts), device)[:, 0]
         drafted = upload(counts, device)[:, None]
@@ -130,16 +147,21 @@ class Smc:
             *(x[:, None].expand_as(tokens) for x in (undrafted, pick(laws[:, 0], undrafted))),
         )
         report = torch.stack([column.float() for column in columns], -1).tolist()
-        return [_block(places[: count + 1]) for places, count in zip(report, counts, strict=True)]
+        blocks = []
+        for row, (text, count) in enumerate(zip(texts, counts, strict=True)):
+            tops = None
+            if text.top_logprobs is not None:
+                tops = top_logprobs(laws[row, : count + 1].log(), text.top_logprobs)
+            blocks.append(_block(report[row][: count + 1], tops, failures.get(row)))
+        return blocks
 
     def _advance(self, sequence: Sequence, blocks: dict[int, _Block]) -> Outcome:
         swarm = self._swarms[sequence]
         particles, weights = swarm.particles, swarm.weights
         drafted = sum(len(block.draft_logprobs) for block in blocks.values())
-        try:
-            steps = {slot: _step(particles[slot], block) for slot, block in blocks.items()}
-        except MentoredError as error:
-            return Outcome([], drafted, error=error)
+        steps = {slot: _step(particles[slot], block) for slot, block in blocks.items()}
+        if faults := [step.fault for step in steps.values() if step.fault is not None]:
+            return Outcome([], drafted, faults[0])
         earned = [steps[slot].log_weight if slot in steps else 0.0 for slot in range(self._count)]
         if not weights.multiply(np.array(earned)):
             steps = {
@@ -154,7 +176,7 @@ class Smc:
             final = _release_shared([particles[slot] for slot in weights.alive])
         else:
             final = particles[weights.draw(sequence.random.random())].pending
-        length = max(1, len(sequence.ids) + len(final) - swarm.prompt_length)
+        length = max(1, len(sequence.ids) + len(final) - sequence.prompt_length)
         bound = -weights.log_evidence / length
         stats = {"kl": None, "kl_bound": bound if math.isfinite(bound) else None}
         return Outcome(final, drafted, stats=stats)
@@ -165,7 +187,7 @@ class Smc:
         text.ids += [token.id for token in step.tokens]
         text.stop_checker = step.stop_checker
         particle.pending += step.tokens
-        particle.row.rewind(len(text.ids) - 1)  # the last token is read with the next drafts
+        self._plain.rows[text].rewind(len(text.ids) - 1)  # the last is read with the next drafts
 
     def _resample(self, swarm: _Swarm, uniform: float) -> None:
         ancestors, old = swarm.weights.resample(uniform), list(swarm.particles)
@@ -173,12 +195,22 @@ class Smc:
             self._fork(old[ancestor]) if slot and ancestors[slot - 1] == ancestor else old[ancestor]
             for slot, ancestor in enumerate(ancestors)
         ]
+        for slot in set(range(len(old))) - set(ancestors):
+            self._plain.release(old[slot].text, remember=False)
 
     def _fork(self, particle: _Particle) -> _Particle:
-        """A copy that shares both models' caches. An ending is replaced, never changed."""
+        """A copy that shares both models' caches. A stop checker is replaced, never changed."""
         text = replace(particle.text, ids=list(particle.text.ids))
-        self._drafter.fork(particle.text, text)
-        return _Particle(text, particle.row.fork(), list(particle.pending))
+        self._fork_rows(particle.text, text)
+        return _Particle(text, list(particle.pending))
+
+    def _fork_rows(self, parent: Sequence, child: Sequence) -> None:
+        for rows in (self._plain.rows, self._drafter.rows):
+            rows.fork(parent, child)
+
+
+def _has_one_choice(sequence: Sequence) -> bool:
+    return sequence.sampling.greedy or sequence.sampling.top_k == 1
 
 
 def _running(swarm: _Swarm) -> dict[int, _Particle]:
@@ -187,24 +219,34 @@ def _running(swarm: _Swarm) -> dict[int, _Particle]:
     return {slot: particle for slot, particle in alive if particle.text.stop_checker.reason is None}
 
 
-def _block(report: list[list[float]]) -> _Block:
-    tokens, draft_logprobs, faults = [], [], []
+def _block(
+    report: list[list[float]], tops: list[TopLogprobs] | None, failure: Exception | None
+) -> _Block:
+    tokens, draft_logprobs = [], []
+    faults: list[Exception | None] = []
     for place, (token, by_target, by_draft, broken, draft_broken, _, _) in enumerate(report):
-        is_draft = place + 1 < len(report)
-        tokens.append(Token(int(token), _log(by_target), "drafted" if is_draft else "bonus"))
-        draft_logprobs += [_log(by_draft)] * is_draft
-        role = "draft" if draft_broken else "target" if broken else None
-        faults.append(invalid_logits(role) if role else None)
+        is_draft, top = place + 1 < len(report), None if tops is None else tops[place]
+        tokens.append(
+            Sample(int(token), _log(by_target), "drafted" if is_draft else "bonus", top=top)
+        )
+        if is_draft:
+            draft_logprobs.append(_log(by_draft))
+        if draft_broken:
+            faults.append(invalid_logits("draft"))
+        else:
+            faults.append(failure or invalid_logits("target") if broken else None)
     token, chance = report[0][-2:]
-    return _Block(tokens, draft_logprobs, faults, Token(int(token), _log(chance), "corrected"))
+    undrafted = Sample(int(token), _log(chance), "corrected", top=tokens[0].top)
+    return _Block(tokens, draft_logprobs, faults, undrafted)
 
 
 def _step(particle: _Particle, block: _Block) -> _Step:
     """Follow the block to the particle's end. An EOS is weighted, and nothing after it is."""
-    ending, log_weight, taken = particle.text.stop_checker.fork(), 0.0, []
+    ending, log_weight = particle.text.stop_checker.fork(), 0.0
+    taken: list[Sample] = []
     for place, (token, fault) in enumerate(zip(block.tokens, block.faults, strict=True)):
         if fault is not None:
-            raise fault
+            return _Step(taken, ending, log_weight, fault)
         taken.append(token)
         ending.push(token.id)
         if token.origin == "drafted":
@@ -214,7 +256,7 @@ def _step(particle: _Particle, block: _Block) -> _Step:
     return _Step(taken, ending, log_weight)
 
 
-def _release_shared(particles: list[_Particle]) -> list[Token]:
+def _release_shared(particles: list[_Particle]) -> list[Sample]:
     """Take from the particles' pending tokens those that all begin with."""
     shared = []
     for tokens in zip(*(particle.pending for particle in particles), strict=False):

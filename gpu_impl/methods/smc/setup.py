@@ -6,6 +6,7 @@ from mentored.gpu_impl.drafters.branching import BranchingDrafter
 from mentored.gpu_impl.loading.pair import Pair
 from mentored.gpu_impl.methods.smc.method import Smc
 from mentored.gpu_impl.methods.speculative import Speculative
+from mentored.gpu_impl.methods.speculative_setup import require_rollback
 from mentored.spec.errors import MentoredError
 from mentored.spec.numbers import real_number, whole_number
 from mentored.spec.rules import Rule
@@ -26,7 +27,7 @@ def checked(
 
 
 def smc(
-    pair: Pair, rule: Rule, draft_length: int | None, particles: int, ess_threshold: float
+    pair: Pair, rule: Rule | None, draft_length: int | None, particles: int, ess_threshold: float
 ) -> Smc:
     if pair.draft is None:
         raise MentoredError("smc needs a draft model: lookup cannot propose every token")
@@ -37,5 +38,7 @@ def smc(
         _DRAFT_LENGTH if draft_length is None else draft_length,
         static,
     )
-    greedy = Speculative(target, drafter, rule, pair.execution)
-    return Smc(target, drafter, greedy, particles, ess_threshold, static)
+    require_rollback("smc", "target", target.info)
+    require_rollback("smc", "draft", drafter.runner.info)
+    plain = Speculative(target, drafter, pair.execution)
+    return Smc(plain, drafter, particles, ess_threshold, static)

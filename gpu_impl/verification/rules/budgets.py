@@ -53,7 +53,7 @@ def clamp_moving(draft: Tensor, target: Tensor, mass: Tensor) -> Tensor:
 
 
 def clamp_within(
-    draft: Tensor, target: Tensor, f: Callable[[Tensor], Tensor], budget: float, static: bool
+    draft: Tensor, target: Tensor, f: Callable[[Tensor], Tensor], budget: Tensor, static: bool
 ) -> Tensor:
     """The clamp of greatest acceptance whose f-divergence from the target is within `budget`.
 
@@ -70,7 +70,7 @@ def clamp_within(
             break
         moved = sides.capped_mean(sides.room, caps)
         spent = sides.capped_mean(costs, f(sides.signs * caps)).sum(-2, keepdim=True)
-        within = spent <= budget
+        within = spent <= budget[..., None]
         mass = moved.amin(-2, keepdim=True)
         better = within & (mass > best_mass)
         best, best_mass = torch.where(better, caps, best), torch.where(better, mass, best_mass)

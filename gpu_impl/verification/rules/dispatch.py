@@ -1,4 +1,4 @@
-"""Every rule as a map (draft, target) -> π, on float32 rows that sum to 1."""
+"""Every rule as a map (draft, target, value) -> π, on float32 rows that sum to 1."""
 
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from mentored.gpu_impl.verification.numerics import total
 from mentored.gpu_impl.verification.rules.budgets import carve, clamp_moving, clamp_within
 from mentored.gpu_impl.verification.rules.divergences import generator
 from mentored.gpu_impl.verification.rules.odds import clamp_to_odds
-from mentored.spec.rules import Rule
+from mentored.spec.rules import DIVERGENCES, Rule
 
 MIXTURES = ("ensemble", "diversed")
 
@@ -31,39 +31,47 @@ class FloatRule(NamedTuple):
         """Whether π takes a few passes over the vocabulary, and not a long search."""
         return self.name in ("lossless", "odds", "lenience", *MIXTURES)
 
+    @property
+    def lossless_value(self) -> float:
+        """The value at which this rule's π is the target."""
+        return 1.0 if self.name in ("odds", "lenience") else 0.0
+
 
 def mentored_probs(
-    draft: Tensor, target: Tensor, rule: FloatRule, weight: Tensor | None, static: bool
+    draft: Tensor, target: Tensor, rule: FloatRule, values: Tensor | None, static: bool
 ) -> Tensor:
-    """π for rows [..., V]. `weight` [...] replaces a mixture's own weight on the draft.
+    """π for rows [..., V]. `values` [...] replaces the rule's own value, row by row.
 
     Every rule leaves π ≥ min(draft, target), and nothing outside the target's support.
     """
-    name, value, alpha = rule
+    name, alpha = rule.name, rule.alpha
     if name == "lossless":
         return target
+    value = torch.full_like(target[..., :1], rule.value) if values is None else values[..., None]
     if name == "odds":
         return clamp_to_odds(draft, target, value, static)
     if name in MIXTURES:
-        return _mixture(draft, target, value if weight is None else weight[..., None])
+        return _mixture(draft, target, value)
     if name == "lenience":
         return _lenient(draft, target, value)
     if name == "acceptance":
         return clamp_moving(draft, target, value - total(torch.minimum(draft, target)))
     if name == "tv":
-        return clamp_moving(draft, target, torch.full_like(target[..., :1], value))
+        return clamp_moving(draft, target, value)
     if name == "boosted":
-        return carve(draft, target, torch.full_like(target[..., :1], value), alpha, static)
-    return clamp_within(draft, target, partial(generator, name, alpha), value, static)
+        return carve(draft, target, value, alpha, static)
+    if name in DIVERGENCES:
+        return clamp_within(draft, target, partial(generator, name, alpha), value, static)
+    raise NotImplementedError(f"the rule {name} has no torch arithmetic")
 
 
-def _mixture(draft: Tensor, target: Tensor, weight: Tensor | float) -> Tensor:
+def _mixture(draft: Tensor, target: Tensor, weight: Tensor) -> Tensor:
     allowed = torch.where(target > 0, draft, 0)
     mass = total(allowed)
     return weight * torch.where(mass > 0, allowed / mass, target) + (1 - weight) * target
 
 
-def _lenient(draft: Tensor, target: Tensor, lenience: float) -> Tensor:
+def _lenient(draft: Tensor, target: Tensor, lenience: Tensor) -> Tensor:
     kept = torch.minimum(draft, torch.where(target > 0, target / lenience, 0))
     deficit = (target - draft).clamp(min=0)
     return kept + deficit * (total(draft - kept) / total(deficit)).nan_to_num(0.0, 0.0)

@@ -11,18 +11,18 @@ _SECANT_STEPS = 12
 _TOLERANCE = 4e-7
 
 
-def clamp_to_odds(draft: Tensor, target: Tensor, odds: float, static: bool) -> Tensor:
+def clamp_to_odds(draft: Tensor, target: Tensor, odds: Tensor, static: bool) -> Tensor:
     """π for `odds=K`. The odds stay within K of the target's at any c, converged or not."""
     if not static and (kernels := native_kernels(draft.device)) is not None:
         return solvers.clamp_to_odds(kernels, draft, target, odds)
     return _in_torch(draft, target, odds, static)
 
 
-def _in_torch(draft: Tensor, target: Tensor, odds: float, static: bool) -> Tensor:
+def _in_torch(draft: Tensor, target: Tensor, odds: Tensor, static: bool) -> Tensor:
     ratio = (draft / target).nan_to_num_(nan=0.0)
     mass = total(target)
-    low, high = torch.full_like(mass, 1 / odds), torch.ones_like(mass)
-    floor = torch.full_like(mass, odds**-0.5)
+    low, high = (1 / odds).expand_as(mass), torch.ones_like(mass)
+    floor = odds.rsqrt().expand_as(mass)
     last_floor, last_surplus = torch.zeros_like(mass), -mass
     pi = torch.empty_like(ratio)
     # The sum is piecewise linear in c, so secants land on the root in a few steps. Bisection

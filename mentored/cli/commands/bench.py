@@ -13,10 +13,10 @@ from mentored.cli import decoding, methods
 from mentored.cli.output import note, print_json, print_table
 from mentored.spec.errors import MentoredError
 from mentored.spec.numbers import real_number, whole_number
-from mentored.spec.rules import LOSSLESS
+from mentored.spec.rules import DEFAULT_RULE, LOSSLESS, parse_rule
 
 if TYPE_CHECKING:
-    from mentored.gpu_impl.engine.registry import MethodConfig
+    from mentored.gpu_impl.engine import MethodConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,11 +61,11 @@ def _read(path: str, count: int) -> list[Any]:
 
 
 def _choices(chosen: "MethodConfig") -> dict[str, "MethodConfig"]:
-    from mentored.gpu_impl.engine.registry import MethodConfig
+    from mentored.gpu_impl.engine import MethodConfig
 
     length = "auto" if chosen.draft_length is None else chosen.draft_length
     choices = {"plain": MethodConfig.parse("plain")}
-    for rule in (LOSSLESS, chosen.rule):
+    for rule in (LOSSLESS, chosen.rule or parse_rule(DEFAULT_RULE)):
         choices[str(rule)] = MethodConfig.parse("speculative", rule, length)
     return {**choices, chosen.method: chosen} if chosen.method != "speculative" else choices
 
@@ -74,15 +74,14 @@ def _measure(
     args: argparse.Namespace, chosen: "MethodConfig", given: list[Any] | None
 ) -> dict[str, Any]:
     pair = decoding.load_pair(args)
-    from mentored.gpu_impl.backends.memory import memory_errors
-    from mentored.gpu_impl.engine.engine import Engine
+    from mentored.gpu_impl.engine import Engine, memory_errors
     from mentored.measure import bench, bench_contenders
 
     prompts = given or [bench.PROMPTS[i % len(bench.PROMPTS)] for i in range(args.prompts)]
     with ExitStack() as stack, memory_errors("the benchmark holds each model twice"):
         contenders = []
         for name, choice in _choices(chosen).items():
-            engine = stack.enter_context(closing(Engine(pair, choice.build(pair))))
+            engine = stack.enter_context(closing(Engine(pair, choice)))
             drifts = choice.rule != LOSSLESS
             contenders.append(bench_contenders.ours(name, engine, args.temperature, drifts))
         settings = engine.settings({"raw": args.raw})

@@ -13,16 +13,14 @@ from mentored.cli import decoding, methods
 from mentored.cli.output import note, print_json, printable
 from mentored.spec.errors import MentoredError
 from mentored.spec.numbers import real_number
+from mentored.spec.rules import DEFAULT_RULE
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from mentored.files.journal import Journal
     from mentored.files.prompts import PromptRow
-    from mentored.gpu_impl.engine.engine import Engine
-    from mentored.gpu_impl.engine.registry import MethodConfig
-    from mentored.gpu_impl.engine.scheduler import Request
-    from mentored.gpu_impl.request.results import Result
+    from mentored.gpu_impl.engine import Engine, MethodConfig, Request, Result
 
 _SETTINGS = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
@@ -87,9 +85,9 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 def _load(args: argparse.Namespace, choice: "MethodConfig") -> "Engine":
     pair = decoding.load_pair(args, drafts=choice.method != "plain")
-    from mentored.gpu_impl.engine.engine import Engine
+    from mentored.gpu_impl.engine import Engine
 
-    return Engine(pair, choice.build(pair))
+    return Engine(pair, choice)
 
 
 def _as_json(result: "Result") -> dict[str, object]:
@@ -114,7 +112,7 @@ def _one(args: argparse.Namespace, prompt: str) -> int:
     else:
         print(flush=True)
         greedy = generation.sequence.sampling.greedy
-        note(methods.summary(result.stats, len(result.token_ids), choice, greedy))
+        note(methods.summary(result, choice, greedy))
     return 0
 
 
@@ -124,7 +122,7 @@ def _many(args: argparse.Namespace) -> int:
     choice = methods.read_choice(args)
     target, draft = decoding.model_names(args)
     identity = {"target": target, "draft": draft, "dtype": args.dtype, "method": choice.method}
-    identity |= {"rule": str(choice.rule), **choice.options, **_settings(args)}
+    identity |= {"rule": str(choice.rule or DEFAULT_RULE), **choice.options, **_settings(args)}
     with Journal(args.output, args.input, identity) as journal:
         resumed = journal.done
         if resumed < journal.total:
@@ -144,7 +142,7 @@ def _many(args: argparse.Namespace) -> int:
 def _fill(journal: "Journal", engine: "Engine", args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    settings = engine.settings(_settings(args))
+    settings = engine.settings(_settings(args), min(args.batch_size, journal.total))
     running: dict[int, PromptRow] = {}
     with tqdm(total=journal.total, initial=journal.done, unit="prompt", disable=None) as bar:
 

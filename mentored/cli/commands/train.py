@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from mentored.files.prompts import PromptRow
-    from mentored.gpu_impl.loading.pair import Pair
+    from mentored.gpu_impl.engine import Pair
     from mentored.training.checkpoint import Checkpoint
     from mentored.training.rewards import Reward
     from mentored.training.rollouts import Example, Task
@@ -61,10 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
     rows, reward = examples.read_examples(args.input, _reward(args.reward))
     training, held_out = examples.split(rows, args.held_out, args.seed)
-    from mentored.gpu_impl.backends.memory import memory_errors
-    from mentored.gpu_impl.loading.identity import Identity
-    from mentored.gpu_impl.methods.diversed import models_of
-    from mentored.gpu_impl.methods.lockstep import MEMORY_ADVICE
+    from mentored.gpu_impl.engine import MEMORY_ADVICE, Identity, memory_errors, models_of
     from mentored.training.checkpoint import Checkpoint
 
     pair = decoding.load_pair(args)
@@ -106,7 +103,7 @@ def _reward(name: str | None) -> "Reward | None":
 
 
 def _task(pair: "Pair", given: dict[str, Any], reward: "Reward") -> "Task":
-    from mentored.gpu_impl.methods.lockstep import Lockstep
+    from mentored.gpu_impl.engine import Lockstep
     from mentored.training.rollouts import Task
 
     lockstep = Lockstep(pair, quantised=True)  # the draft that generate uses by default
@@ -119,9 +116,7 @@ def _encoded(task: "Task", rows: list["PromptRow"], path: str) -> list["Example"
     examples = []
     for row in rows:
         try:
-            examples.append(
-                Example(task.lockstep.encode(row.prompt, task.settings.raw), row.answer)
-            )
+            examples.append(Example(task.settings.encode(row.prompt), row.answer))
         except MentoredError as error:
             raise MentoredError(f"{path}, line {row.line}: {error}") from None
     return examples
@@ -157,7 +152,7 @@ def _train(
 
 
 def _save(folder: "Path", trainer: "Trainer", task: "Task", pair: "Pair") -> None:
-    from mentored.gpu_impl.methods.diversed import save_head
+    from mentored.gpu_impl.engine import save_head
 
     sizes = task.lockstep.target.info.hidden_size, task.lockstep.draft.info.hidden_size
     save_head(folder, trainer.head(), pair, sizes)

@@ -13,7 +13,7 @@ from mentored.spec.numbers import parse_number, real_number, whole_number
 from mentored.spec.rules import Rule, parse_rule
 
 if TYPE_CHECKING:
-    from mentored.gpu_impl.loading.pair import Pair
+    from mentored.gpu_impl.engine import Pair
     from mentored.measure.tuning.survey import Survey
 
 _PAGE, _DATA = "report.html", "report.json"
@@ -45,8 +45,7 @@ def run(args: argparse.Namespace) -> int:
     rows = islice(read_prompts(args.input), args.max_prompts)
     from tqdm import tqdm
 
-    from mentored.gpu_impl.backends.memory import memory_errors
-    from mentored.gpu_impl.methods.lockstep import MEMORY_ADVICE
+    from mentored.gpu_impl.engine import MEMORY_ADVICE, memory_errors
     from mentored.measure.tuning import costs, summary
     from mentored.measure.tuning.survey import Survey
 
@@ -60,9 +59,7 @@ def run(args: argparse.Namespace) -> int:
         note("Timing this machine.")
         assert survey.typical is not None
         _, text, laws = survey.typical
-        timed = costs.measure_costs(
-            survey.lockstep, survey.settings, pair.execution, text, laws, survey.rules
-        )
+        timed = costs.measure_costs(pair, given, text, laws, survey.rules)
         result = summary.summarise(survey, timed, limit, own)
         _print(result, own, args.json)
         _save(args, result, survey, pair)
@@ -114,7 +111,7 @@ def _print(result: dict[str, Any], own: list[Rule], as_json: bool) -> None:
 
 def _save(args: argparse.Namespace, result: dict[str, Any], survey: "Survey", pair: "Pair") -> None:
     from mentored.files.atomic import make_folder, write_text
-    from mentored.gpu_impl.methods.diversed import models_of
+    from mentored.gpu_impl.engine import models_of
     from mentored.measure.tuning.profile import write_profile
 
     if args.output is not None:

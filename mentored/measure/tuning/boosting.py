@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.verification.numerics import pick
+from mentored.gpu_impl.engine import pick
 from mentored.spec.rules import Rule
 
 

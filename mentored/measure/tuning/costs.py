@@ -1,25 +1,19 @@
 """The seconds that a round takes on this machine, from timing the decoder's own rounds."""
 
 import statistics
-from collections.abc import Sequence as Many
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.backends.graphs import Execution, Graphed
-from mentored.gpu_impl.drafters.drafter import Proposal
-from mentored.gpu_impl.drafters.model import ModelDrafter
-from mentored.gpu_impl.methods.lockstep import Lockstep
-from mentored.gpu_impl.methods.speculative import Speculative
-from mentored.gpu_impl.request.sequence import Sequence
-from mentored.gpu_impl.request.settings import Settings
-from mentored.gpu_impl.verification.rules.dispatch import FloatRule, mentored_probs
+from mentored.gpu_impl.engine import Engine, FloatRule, MethodConfig, Pair, Request, mentored_probs
 from mentored.measure.tuning.rounds import Floats
-from mentored.spec.rules import LOSSLESS, Rule
+from mentored.spec.rules import Rule
 
 LONGEST = 10
 _REPEATS = 3  # after one more that warms up
@@ -36,61 +30,50 @@ class RoundTimes(NamedTuple):
         return self.rounds + self.solves[:, None] * (drafts > 0 if self.static else drafts * doubt)
 
 
-class _Adjustable(ModelDrafter):
-    length = 0
-
-    def propose(self, sequences: list[Sequence]) -> Proposal | None:
-        return self.draft(sequences, [min(self.length, self.room(s)) for s in sequences])
-
-
 @torch.inference_mode()
 def measure_costs(
-    lockstep: Lockstep,
-    settings: Settings,
-    execution: Execution,
+    pair: Pair,
+    given: dict[str, Any],
     text: list[int],
     laws: tuple[Tensor, Tensor],
-    rules: Many[Rule],
+    rules: Sequence[Rule],
 ) -> RoundTimes:
     """`text` is a typical one to continue, and `laws` are the draft's and the target's [1, V]."""
-    one_of_each = {rule.name: rule for rule in rules}
-    solves = {name: _solve(rule, laws, execution) for name, rule in one_of_each.items()}
-    rounds = _rounds(lockstep, settings, execution, text)
-    return RoundTimes(rounds, np.array([solves[rule.name] for rule in rules]), execution.static)
+    static, one_of_each = pair.execution.static, {rule.name: rule for rule in rules}
+    solves = {name: _solve(rule, laws, static) for name, rule in one_of_each.items()}
+    rounds = _rounds(pair, given, text)
+    return RoundTimes(rounds, np.array([solves[rule.name] for rule in rules]), static)
 
 
-def _rounds(
-    lockstep: Lockstep, settings: Settings, execution: Execution, text: list[int]
-) -> Floats:
-    drafter = _Adjustable(lockstep.draft, lockstep.target.info.vocabulary, 0, execution.static)
-    method = Speculative(lockstep.target, drafter, LOSSLESS, execution)
-    start, sequence = text[: max(1, lockstep.context - 2 * LONGEST)], None
+def _rounds(pair: Pair, given: dict[str, Any], text: list[int]) -> Floats:
+    context = min(pair.target_runner().info.context, pair.draft_runner().info.context)
+    start = text[: max(1, context - 2 * LONGEST)]
+    endless = {**given, "max_new_tokens": context, "eos_token_id": [], "stop": []}
     seconds = np.zeros((_REPEATS + 1, LONGEST + 1))
-    for repeat, drafts in np.ndindex(seconds.shape):
-        if sequence is None or sequence.room <= drafts:
-            sequence = settings.sequence(list(start), 0)
-            sequence.limit = lockstep.context  # it runs past any ending
-            method.start(sequence)
-        drafter.length, began = drafts, perf_counter()
-        (outcome,) = method.round([sequence])
-        seconds[repeat, drafts] = perf_counter() - began
-        if outcome.error is not None:
-            raise outcome.error
-        sequence.ids += [token.id for token in outcome.tokens]
+    with ExitStack() as stack:
+        configs = (MethodConfig.parse(rule="lossless", draft_length=n) for n in range(LONGEST + 1))
+        engines = [stack.enter_context(closing(Engine(pair, config))) for config in configs]
+        for repeat, drafts in np.ndindex(seconds.shape):
+            engine = engines[drafts]
+            request = engine.prepare(start, engine.settings(endless), repeat)
+            seconds[repeat, drafts] = _first_round(engine, request)
     medians: Floats = np.median(seconds[1:], 0)
     # More drafts never cost less, so a dip is noise, which choosing the best length would chase.
     return np.sort(medians)
 
 
-def _solve(rule: Rule, laws: tuple[Tensor, Tensor], execution: Execution) -> float:
-    solve = Graphed(partial(_law, FloatRule.of(rule), execution.static), execution)
-    seconds = []
+def _first_round(engine: Engine, request: Request) -> float:
+    began = engine.round_seconds
+    with closing(engine.run([request])) as rounds:
+        if (error := next(rounds).error) is not None:
+            raise error
+    return engine.round_seconds - began
+
+
+def _solve(rule: Rule, laws: tuple[Tensor, Tensor], static: bool) -> float:
+    solve, seconds = partial(mentored_probs, *laws, FloatRule.of(rule), None, static), []
     for _ in range(_REPEATS + 1):
         began = perf_counter()
-        float(solve(*laws)[0][0, 0])  # waits for the device
+        float(solve()[0, 0])  # waits for the device
         seconds.append(perf_counter() - began)
     return statistics.median(seconds[1:])
-
-
-def _law(rule: FloatRule, static: bool, draft: Tensor, target: Tensor) -> tuple[Tensor]:
-    return (mentored_probs(draft, target, rule, None, static),)

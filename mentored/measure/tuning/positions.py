@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.verification.rules.dispatch import FloatRule, mentored_probs
-from mentored.gpu_impl.verification.rules.divergences import kl
+from mentored.gpu_impl.engine import FloatRule, kl, mentored_probs
 from mentored.spec.rules import Rule
 
 _APART = 32

@@ -6,8 +6,7 @@ from typing import Any
 
 from mentored.files.documents import read_document, write_document
 from mentored.files.paths import PathLike, as_path
-from mentored.gpu_impl.loading.identity import Identity
-from mentored.gpu_impl.loading.sources import Source
+from mentored.gpu_impl.engine import Identity, Source
 from mentored.spec.errors import MentoredError, shown
 from mentored.spec.numbers import real_number, whole_number
 from mentored.spec.rules import Rule, parse_rule

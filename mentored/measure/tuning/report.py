@@ -5,11 +5,7 @@ from typing import Any
 
 from matplotlib.ticker import PercentFormatter
 
-from mentored.gpu_impl.engine.engine import Engine
-from mentored.gpu_impl.engine.registry import MethodConfig
-from mentored.gpu_impl.loading.pair import Pair
-from mentored.gpu_impl.request.results import Origin
-from mentored.gpu_impl.request.stopping import StopChecker
+from mentored.gpu_impl.engine import Engine, MethodConfig, Origin, Pair, StopChecker
 from mentored.measure.tuning import words
 from mentored.measure.tuning.summary import EQUAL_KLS, MAIN_FAMILIES, Row, curves, family
 from mentored.measure.tuning.survey import Survey
@@ -51,10 +47,8 @@ def page(summary: dict[str, Any], survey: Survey, pair: Pair) -> str:
 
 def _sample(survey: Survey, pair: Pair, prompt: object, row: Row) -> list[tuple[str, Origin]]:
     """A real generation, as each token's text and origin."""
-    engine = Engine(
-        pair, MethodConfig.parse("speculative", row["rule"], row["draft_length"]).build(pair)
-    )
-    (result,) = engine.complete([engine.prepare(prompt, survey.settings)])
+    engine = Engine(pair, MethodConfig.parse("speculative", row["rule"], row["draft_length"]))
+    (result,) = engine.complete([engine.prepare(prompt, engine.settings(survey.given))])
     ending, pieces, shown = StopChecker(len(result.tokens), frozenset(), (), pair.tokenizer), [], 0
     for token in result.tokens:
         ending.push(token.id)

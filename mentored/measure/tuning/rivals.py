@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, xlogy
 
-from mentored.gpu_impl.verification.numerics import pick
+from mentored.gpu_impl.engine import pick
 
 _MEDUSA_THRESHOLDS = (0.01, 0.09, 0.3, 0.6)
 _RELAXED_TOP_K, _RELAXED_DELTAS = 10, (0.3, 0.6, 1.5, 3)

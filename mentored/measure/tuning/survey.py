@@ -13,10 +13,7 @@ import torch
 from torch import Tensor
 
 from mentored.files.prompts import PromptRow
-from mentored.gpu_impl.loading.pair import Pair
-from mentored.gpu_impl.methods.lockstep import Caches, Lockstep
-from mentored.gpu_impl.methods.speculative_setup import weigher_for
-from mentored.gpu_impl.models.runner import upload
+from mentored.gpu_impl.engine import Lockstep, Pair, weigher_for
 from mentored.measure.intervals import Ratios
 from mentored.measure.tuning import rivals
 from mentored.measure.tuning.boosting import Edges
@@ -55,7 +52,6 @@ class Typical(NamedTuple):
 class _Prompt(NamedTuple):
     row: PromptRow
     ids: list[int]
-    caches: Caches
 
 
 class Survey:
@@ -63,8 +59,8 @@ class Survey:
         self.rules, self._tokenizer = rules, pair.tokenizer
         self._heads = [head for rule in rules if (head := weigher_for(pair, rule)) is not None]
         self.lockstep = Lockstep(pair)
-        self.settings = self.lockstep.settings(given)
-        self.sampling = self.settings.sequence([0], 0).sampling
+        self.given, self.settings = given, self.lockstep.settings(given)
+        self.sampling = self.settings.sampling
         shape = len(rules), LONGEST + 1
         self.acceptance = Ratios(*shape)  # as the decoder counts it
         self.started = np.zeros((*shape, LONGEST + 1))
@@ -95,17 +91,17 @@ class Survey:
 
     def _opened(self, row: PromptRow, warn: Callable[[str], object]) -> _Prompt | None:
         try:
-            ids = self.lockstep.encode(row.prompt, self.settings.raw)
+            ids = self.settings.encode(row.prompt)
         except MentoredError as error:
             self.skipped += 1
             warn("Skipped " + (row.error or f"line {row.line}: {error}"))
             return None
-        return _Prompt(row, ids, self.lockstep.read(ids))
+        return _Prompt(row, ids)
 
     def _sample(self, batch: list[_Prompt]) -> None:
         sequences = [self.settings.sequence(list(p.ids), p.row.index) for p in batch]
         parts, owners, entropies, by_rivals, laws = [], [], [], [], None
-        for step in self.lockstep.sample(sequences, [prompt.caches for prompt in batch]):
+        for step in self.lockstep.sample(sequences):
             p, q = step.draft, step.target
             parts.append(Positions.shrunk(p, q, step.tokens, self._weights(*step.states)))
             owners += step.rows
@@ -146,12 +142,11 @@ class Survey:
 
     def _forced(self, prompt: _Prompt) -> list[Positions]:
         answer, parts = self._answer_ids(prompt), []
-        fed = [prompt.ids[-1], *answer[:-1]]
-        for start in range(0, len(answer), _CHUNK):
-            draft, target = self.lockstep.score([prompt.caches], [fed[start : start + _CHUNK]])
+        scores = self.lockstep.follow(self.settings.sequence(prompt.ids, 0), answer, _CHUNK)
+        for start, (draft, target) in zip(range(0, len(answer), _CHUNK), scores, strict=True):
             assert draft.hidden is not None
             assert target.hidden is not None
-            tokens = upload(answer[start : start + _CHUNK], target.logits.device)
+            tokens = torch.tensor(answer[start : start + _CHUNK], device=target.logits.device)
             self.edges.add_logits(target.logits[0], draft.logits[0], tokens)
             p, q = draft.logits[0].softmax(-1), target.logits[0].softmax(-1)
             weights = self._weights(draft.hidden[0], target.hidden[0])
@@ -164,7 +159,7 @@ class Survey:
         if not (templated or str(text)[-1].isspace() or answer[:1].isspace()):
             answer = " " + answer
         ids = self._tokenizer(answer, add_special_tokens=False, verbose=False)["input_ids"]
-        room = min(self.settings.sequence(prompt.ids, 0).limit, self.lockstep.context)
+        room = self.settings.sequence(prompt.ids, 0).limit
         known = self.lockstep.target.info.vocabulary
         return [token for token in ids if token < known][: room - len(prompt.ids)]
 

@@ -131,4 +131,4 @@ def test_cuda_graphs_replay_across_a_growing_cache(compile):
     decoder = Decoder(target, draft, "lossless", draft_length=3, device="cuda", compile=compile)
     for length in (20, 400):
         assert decoder.generate([1, 2], length, 0).token_ids == greedy(target, [1, 2], length)
-    assert decoder._engine._method._target._graphed._captures
+    assert decoder._engine.scheduler.method.target._graphed._captures

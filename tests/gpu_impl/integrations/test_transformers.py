@@ -39,6 +39,31 @@ def test_a_padded_greedy_batch(target, settings):
     assert torch.equal(output.sequences, expected)
 
 
+@pytest.mark.parametrize("draft_length", [3, "auto"])
+def test_a_function_that_walks_a_trie_sees_only_paths_of_its_own_row(target, draft_length):
+    tries = {1: {2: {9: {}}, 3: {4: {9: {}}}}}, {5: {6: {9: {}}, 7: {9: {}}}, 8: {9: {}}}
+
+    def allowed(row, ids):
+        node = tries[row]
+        for token in ids[IDS.shape[1] :].tolist():
+            node = node.get(token, {}) if token == 0 else node[token]
+        return list(node) or [0]
+
+    hook = custom_generate(tiny(vocabulary=90, seed=2), draft_length=draft_length)
+    settings = {"attention_mask": MASK, "max_new_tokens": 6, "eos_token_id": 9, "pad_token_id": 0}
+    settings["prefix_allowed_tokens_fn"] = allowed
+    expected = target.generate(IDS, **settings)
+    assert torch.equal(target.generate(IDS, custom_generate=hook, **settings), expected)
+
+
+def test_with_no_rule_greedy_text_is_the_targets():
+    target, draft = constant([0.6, 0.4]), constant([0.1, 0.9])
+    for rule, token in ((None, 0), ("odds=2", 1)):
+        hook = custom_generate(draft, rule, draft_length=4)
+        output = target.generate(torch.tensor([[0]]), max_new_tokens=3, custom_generate=hook)
+        assert output.tolist() == [[0, token, token, token]]
+
+
 def test_sampling_follows_the_oracle_after_transformers_settings():
     target, draft = constant([0.1, 0.2, 0.3, 0.4]), constant([0.5, 0.3, 0.15, 0.05])
     hook = custom_generate(draft, "odds=3", draft_length=1)
@@ -64,7 +89,8 @@ def test_streaming_and_stop_strings(target):
 def test_a_model_that_changes_is_packed_again(target):
     settings = {"max_new_tokens": 8, "custom_generate": custom_generate(rule="lossless")}
     before = target.generate(IDS[1:], **settings)
-    target.lm_head.weight.data.neg_()
+    rows = [int(before[0, 5]), 41]  # one small edit, which leaves every sum as it was
+    target.lm_head.weight.data[rows] = target.lm_head.weight.data[rows[::-1]]
     after = target.generate(IDS[1:], **settings)
     assert after.tolist() == target.generate(IDS[1:], max_new_tokens=8).tolist() != before.tolist()
 

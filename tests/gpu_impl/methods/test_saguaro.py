@@ -65,7 +65,7 @@ def folders(tmp_path_factory):
 
 
 def worker_of(decoder):
-    return psutil.Process(decoder._engine._method.drafter.process.pid)
+    return psutil.Process(decoder._engine.scheduler.method.drafter.process.pid)
 
 
 def eventually(condition):

@@ -57,7 +57,7 @@ def start(monkeypatch):
 
     yield start
     for decoder in decoders:
-        assert decoder._engine._method.drafter.is_alive
+        assert decoder._engine.scheduler.method.drafter.is_alive
         decoder.close()
 
 

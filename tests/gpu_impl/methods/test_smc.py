@@ -175,7 +175,7 @@ def test_streaming_shows_what_all_particles_share_and_takes_nothing_back(seed):
     models = on_letters([0.2, 0.8]), on_letters([0.6, 0.4])
     tokenizer, shown = byte_tokenizer(), ""
     decoder = Decoder(*models, method="smc", tokenizer=tokenizer)
-    swarms, pieces = decoder._engine._method._swarms, 0
+    swarms, pieces = decoder._engine.scheduler.method._swarms, 0
     for piece in decoder.stream(PROMPT, 80, 1, seed=seed):
         shown, pieces = shown + piece, pieces + 1
         for swarm in swarms.values():
@@ -188,7 +188,7 @@ def test_streaming_shows_what_all_particles_share_and_takes_nothing_back(seed):
 
 def test_the_prompt_is_read_once_and_a_round_is_one_pass(wider, monkeypatch):
     decoder, passes = Decoder(*wider, method="smc", particles=6, draft_length=3), []
-    target = decoder._engine._method._target
+    target = decoder._engine.scheduler.method.target
     extend = target.extend
 
     def counted(rows, tokens, counts, *options):

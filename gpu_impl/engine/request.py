@@ -1,0 +1,116 @@
+"""A sequence on its way through the scheduler, and the record of its rounds."""
+
+import math
+from collections import Counter
+from time import perf_counter
+from typing import Any
+
+from mentored.gpu_impl.backends.memory import is_out_of_memory
+from mentored.gpu_impl.methods.method import invalid_logits
+from mentored.gpu_impl.request.results import Outcome, Result, Sample, Stats, Token
+from mentored.gpu_impl.request.rows import Prefill
+from mentored.gpu_impl.request.sequence import Sequence
+from mentored.spec.errors import MentoredError
+
+MEMORY_ADVICE = "try a shorter prompt, fewer new tokens or a smaller batch"
+
+
+class Request:
+    """Any thread may read `tokens`, `text` and `finished`: they only grow, and in that order."""
+
+    def __init__(self, index: int, sequence: Sequence, has_rule: bool = True) -> None:
+        self.index, self.sequence, self._has_rule = index, sequence, has_rule
+        self.tokens: list[Sample] = []
+        self.text = ""  # what is final so far
+        self.error: Exception | None = None
+        self.finished = False  # it has left the scheduler, and holds no cache
+        self.cancelled = False
+        self.rounds = 0
+        self._submitted = perf_counter()
+        self._first_token_seconds: float | None = None
+        self._drafted = self._read = self._cached = 0
+        self._seconds = self._prompt_seconds = 0.0
+        self._method_stats: dict[str, Any] = {}
+
+    @property
+    def has_ended(self) -> bool:
+        return self.error is not None or self.sequence.stop_checker.reason is not None
+
+    def record_submission(self) -> None:
+        self._submitted = perf_counter()
+
+    def record_prefill(self, progress: Prefill, seconds: float) -> None:
+        if self.rounds:  # it is being read again, after it gave way to others
+            return
+        if not self._read:
+            self._cached = max(self._cached, progress.cached)
+        self._read += progress.read
+        self._prompt_seconds += seconds
+        if progress.done and any(math.isnan(s.logprob) for s in self.sequence.prompt_scores or ()):
+            self.fail(invalid_logits("target"))
+
+    def record_round(self, outcome: Outcome, seconds: float) -> None:
+        sequence = self.sequence
+        self._drafted += outcome.drafted
+        self._seconds += seconds
+        self._method_stats.update(outcome.stats)
+        if outcome.tokens and not self.tokens:
+            self._first_token_seconds = perf_counter() - self._submitted
+        for token in outcome.tokens:
+            self.tokens.append(token)
+            sequence.ids.append(token.id)
+            sequence.schedule.push(token.id)
+            sequence.stop_checker.push(token.id)
+            if self.has_ended:
+                break
+        if outcome.error is not None and not self.has_ended:
+            self.fail(outcome.error)
+        self.text = sequence.stop_checker.text
+        self.rounds += 1
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        if is_out_of_memory(error):
+            self.error = MentoredError(f"too little memory: {MEMORY_ADVICE}")
+
+    def result(self) -> Result:
+        if self.error is not None:
+            raise self.error
+        sequence, scores = self.sequence, self.sequence.prompt_scores
+        assert sequence.stop_checker.reason is not None
+        wants_top = sequence.top_logprobs is not None
+        return Result(
+            text=self.text,
+            token_ids=[token.id for token in self.tokens],
+            finish_reason=sequence.stop_checker.reason,
+            stats=self._stats(),
+            tokens=[Token(token.id, token.logprob, token.origin) for token in self.tokens],
+            rule=str(sequence.schedule.given) if self._has_rule else None,
+            marker_found=sequence.schedule.marker_found,
+            top_logprobs=[token.top or {} for token in self.tokens] if wants_top else None,
+            prompt_logprobs=None if scores is None else [score.logprob for score in scores],
+            prompt_top_logprobs=(
+                [score.top or {} for score in scores] if wants_top and scores is not None else None
+            ),
+        )
+
+    def _stats(self) -> Stats:
+        count, origins = len(self.tokens), Counter(token.origin for token in self.tokens)
+        judged = origins["drafted"] + origins["corrected"]
+        drift = sum(token.kl for token in self.tokens)
+        stats: dict[str, Any] = {
+            "acceptance": origins["drafted"] / judged if judged else None,
+            "kl": drift / count if self.sequence.drift and count else None,
+            "tokens_per_round": count / max(self.rounds, 1),
+            "tokens_per_second": count / self._seconds if count else 0.0,
+            "rounds": self.rounds,
+            "drafted": self._drafted,
+            "accepted": origins["drafted"],
+            "seconds": self._seconds,
+            "prompt_tokens": self.sequence.prompt_length,
+            "time_to_first_token": self._first_token_seconds,
+            "prompt_tokens_per_second": self._read / self._prompt_seconds if self._read else 0.0,
+            "prompt_seconds": self._prompt_seconds,
+            "cached_tokens": self._cached,
+        }
+        return Stats(**stats | self._method_stats)

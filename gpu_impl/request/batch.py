@@ -1,0 +1,118 @@
+"""Sampling for the rows of one pass, each with its own settings and its own random stream."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mentored.gpu_impl.models.runner import upload
+from mentored.gpu_impl.request.results import TopLogprobs
+from mentored.gpu_impl.request.sequence import Sequence
+from mentored.gpu_impl.verification.numerics import draw, widest
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Probabilities(NamedTuple):
+    values: Tensor  # [B, n, V]; uniform where broken
+    broken: Tensor  # [B, n]: the logits were NaN, every token was banned, or a processor failed
+    # By row, a processor's exception. It counts only if the text reaches that position.
+    failures: dict[int, Exception]
+
+
+def grouped(keys: Iterable[_Key]) -> dict[_Key, list[int]]:
+    """The rows that have each key."""
+    groups: dict[_Key, list[int]] = {}
+    for row, key in enumerate(keys):
+        groups.setdefault(key, []).append(row)
+    return groups
+
+
+def by_group(
+    groups: dict[_Key, list[int]],
+    inputs: tuple[Tensor, ...],
+    function: Callable[..., tuple[Tensor, ...]],
+) -> tuple[Tensor, ...]:
+    """Call `function(key, *those rows of inputs)` for each group, and join the results by row."""
+    if len(groups) == 1:
+        return function(*groups, *inputs)
+    size = len(inputs[0])
+    joined: list[Tensor] = []
+    for key, rows in groups.items():
+        index = upload(rows, inputs[0].device)
+        outputs = function(key, *(each.index_select(0, index) for each in inputs))
+        joined = joined or [each.new_empty(size, *each.shape[1:]) for each in outputs]
+        for whole, part in zip(joined, outputs, strict=True):
+            whole.index_copy_(0, index, part)
+    return tuple(joined)
+
+
+def probabilities(
+    sequences: list[Sequence], logits: Tensor, drafts: Tensor, counts: list[int], static: bool
+) -> Probabilities:
+    """For logits [B, n, V] at the last n positions of each text plus drafts [B, k].
+
+    Processors see each position's own prefix, and no position past a row's count of drafts.
+    """
+    failures = {}
+    if any(sequence.processor for sequence in sequences):
+        logits = logits.clone()
+        for row, (sequence, count) in enumerate(zip(sequences, counts, strict=True)):
+            if failure := _process(sequence, logits[row], drafts[row], count, static):
+                failures[row] = failure
+    groups = grouped(sequence.sampling for sequence in sequences)
+    (values,) = by_group(groups, (logits,), lambda sampling, rows: (sampling.laws(rows, static),))
+    broken = values[..., 0].isnan()
+    if static or bool(broken.any()):
+        values = values.masked_fill(broken[..., None], 1 / values.shape[-1])
+    return Probabilities(values, broken, failures)
+
+
+def uniforms(sequences: list[Sequence], counts: list[int], device: torch.device) -> Tensor:
+    """[B, max(counts)] draws. A row uses only its count, so its stream ignores its batch."""
+    values = np.zeros((len(sequences), max(counts)))
+    for row, sequence, count in zip(values, sequences, counts, strict=True):
+        row[:count] = sequence.random.random(count)
+    if widest(device) == torch.float32:
+        values = np.minimum(values, 1 - 2.0**-24)  # rounding must not reach 1
+    return upload(values, device, widest(device))
+
+
+def sample(sequences: list[Sequence], values: Tensor, draws: Tensor) -> Tensor:
+    """A token [B] from each row of probabilities: drawn, or the likeliest if it is greedy."""
+
+    def tokens(greedy: bool, values: Tensor, draws: Tensor) -> tuple[Tensor]:
+        return (values.argmax(-1) if greedy else draw(values, draws),)
+
+    return by_group(grouped(s.sampling.greedy for s in sequences), (values, draws), tokens)[0]
+
+
+def top_logprobs(logprobs: Tensor, count: int) -> list[TopLogprobs]:
+    """For each row of [n, V], the likeliest tokens that can be emitted."""
+    best = logprobs.topk(min(count, logprobs.shape[-1]))
+    return [
+        {token: logprob for token, logprob in zip(*row, strict=True) if logprob > -torch.inf}
+        for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    ]
+
+
+def _process(
+    sequence: Sequence, logits: Tensor, drafts: Tensor, count: int, static: bool
+) -> Exception | None:
+    """Apply the sequence's processor to its logits [n, V], in place."""
+    if sequence.processor is None:
+        return None
+    ids = torch.cat((upload(sequence.ids, drafts.device), drafts))[None]
+    first, last = len(drafts) + 1 - len(logits), min(count, len(drafts))
+    for seen in range(first, last + 1):
+        scores = logits[seen - first][None]
+        try:
+            scores.copy_(sequence.processor(ids[:, : len(sequence.ids) + seen], scores))
+        except Exception as error:  # it may be a user's, shown a text that will be rejected
+            logits[seen - first :] = torch.nan
+            return error
+        if not static and seen < last and scores[0, drafts[seen]] == -torch.inf:
+            break  # no text goes on past a forbidden draft
+    return None

@@ -1,0 +1,94 @@
+"""Each sequence's row in one model's KV cache."""
+
+from typing import Any, NamedTuple
+
+from mentored.gpu_impl.models.runner import CacheRow, Runner
+from mentored.gpu_impl.request.batch import top_logprobs
+from mentored.gpu_impl.request.results import Sample
+from mentored.gpu_impl.request.sequence import Sequence
+from mentored.gpu_impl.verification.numerics import pick
+
+_SCORED_CHUNK = 128  # tokens of a prompt whose logits are held at once
+
+
+class Prefill(NamedTuple):
+    """One step of reading a text."""
+
+    read: int
+    cached: int  # found in the cache by this step
+    done: bool
+
+
+class Rows:
+    """Between rounds a row holds at most its text without the last token, which a round reads."""
+
+    def __init__(self, runner: Runner[Any], scores_prompts: bool = False) -> None:
+        self.runner, self._scores_prompts = runner, scores_prompts
+        self._rows: dict[Sequence, CacheRow] = {}
+
+    def __getitem__(self, sequence: Sequence) -> CacheRow:
+        return self._rows[sequence]
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._rows
+
+    def admit(self, sequence: Sequence) -> int:
+        """Give the sequence a row if it has none, and say how many tokens that saves reading."""
+        if sequence in self._rows:
+            return 0
+        ids = sequence.ids[:-1]
+        if self._scores_prompts and sequence.prompt_scores is not None:
+            ids = ids[: len(sequence.prompt_scores)]  # a cache holds no logits
+        self._rows[sequence] = self.runner.admit(self.known(ids))
+        return self._rows[sequence].length
+
+    def prefill(self, sequence: Sequence) -> Prefill:
+        """Read one more chunk of the text."""
+        cached, row = self.admit(sequence), self._rows[sequence]
+        start, stop = row.length, len(sequence.ids) - 1
+        if start >= stop:
+            return Prefill(0, cached, True)
+        scores = sequence.prompt_scores if self._scores_prompts else None
+        if scores is not None and len(scores) == start < sequence.prompt_length - 1:
+            end = min(sequence.prompt_length - 1, start + _SCORED_CHUNK)
+            scores += self._scored(row, sequence.ids[start : end + 1], sequence.top_logprobs)
+        else:
+            end = min(stop, start + self.runner.info.prefill_chunk)
+            self.runner.prefill(row, self.known(sequence.ids[start:end]))
+        if end == stop:  # other requests may share a system message while this one runs
+            self.runner.remember(row, self.known(sequence.ids[:stop]))
+        return Prefill(end - start, cached, end == stop)
+
+    def catch_up(self, sequence: Sequence, spare: int = 1) -> list[int]:
+        """Read all but at most the last `spare` tokens of the text, and return those."""
+        row = self._rows[sequence]
+        row.rewind(len(sequence.ids) - 1)
+        unread = self.known(sequence.ids[row.length :])
+        self.runner.prefill(row, unread[:-spare])
+        return unread[-spare:]
+
+    def fork(self, sequence: Sequence, branch: Sequence) -> None:
+        if sequence in self._rows:
+            self._rows[branch] = self._rows[sequence].fork()
+
+    def release(self, sequence: Sequence, remember: bool = False) -> None:
+        if (row := self._rows.pop(sequence, None)) is not None:
+            if remember:
+                self.runner.remember(row, self.known(sequence.ids[:-1]))
+            row.release()
+
+    def known(self, ids: list[int]) -> list[int]:
+        """`ids`, with a stand-in for any that only the other model's larger table has."""
+        size = self.runner.info.vocabulary
+        return [token if token < size else 0 for token in ids]
+
+    def _scored(self, row: CacheRow, ids: list[int], alternatives: int | None) -> list[Sample]:
+        """Read all but the last of `ids`, and score all but the first, with no settings."""
+        fed = self.runner.padded([ids])
+        logprobs = self.runner.extend([row], fed[:, :-1], [len(ids) - 1]).logits[0].log_softmax(-1)
+        own = pick(logprobs, fed[0, 1:]).tolist()
+        tops = top_logprobs(logprobs, alternatives or 0)
+        return [
+            Sample(token, logprob, "bonus", top=top)
+            for token, logprob, top in zip(ids[1:], own, tops, strict=True)
+        ]

@@ -1,0 +1,64 @@
+"""The rule's value at each position of one request.
+
+A constant budget, a DIVERSED head and `lossless_after` differ only in these values, so one
+verification serves them all.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mentored.gpu_impl.models.runner import upload
+from mentored.gpu_impl.request.stopping import StopChecker
+from mentored.gpu_impl.verification.rules.dispatch import FloatRule
+from mentored.spec.rules import LOSSLESS, Rule
+
+# (the draft's hidden states [..., H], the target's) -> the weight on the draft [...].
+Weigher = Callable[[Tensor, Tensor], Tensor]
+
+
+class Schedule:
+    """`rule` up to and including `marker`, which is found as a stop would be; then lossless."""
+
+    def __init__(self, rule: Rule = LOSSLESS, marker: StopChecker | None = None) -> None:
+        self.given, self._marker = rule, marker
+
+    @property
+    def marker_found(self) -> bool | None:
+        return None if self._marker is None else self._marker.reason is not None
+
+    @property
+    def rule(self) -> Rule:
+        """For the next token."""
+        return LOSSLESS if self.marker_found else self.given
+
+    def push(self, token: int) -> None:
+        if self._marker is not None and self._marker.reason is None:
+            self._marker.push(token)
+
+    def lossy_drafts(self, drafts: Tensor, count: int) -> int:
+        """How many of the first `count` drafts the rule applies to: the marker may be in them."""
+        if self._marker is None:
+            return count
+        marker = self._marker.fork()
+        for place, token in enumerate(drafts[:count].tolist()):
+            if marker.reason is not None:
+                return place
+            marker.push(token)
+        return count
+
+
+def rule_values(
+    rules: Sequence[Rule], lossy: Sequence[int], drafts: Tensor, weights: Tensor | None
+) -> Tensor:
+    """[B, K], for rules of one name. Past its first `lossy` drafts a row is lossless.
+
+    `weights` [B, K] come from a DIVERSED head, and replace the rules' own values.
+    """
+    device, width = drafts.device, drafts.shape[1]
+    values = weights
+    if values is None:
+        values = upload([[float(rule.value)] for rule in rules], device, torch.float32)
+    is_lossy = torch.arange(width, device=device) < upload(lossy, device)[:, None]
+    return torch.where(is_lossy, values, FloatRule.of(rules[0]).lossless_value)
