@@ -1,12 +1,12 @@
 """Flags and set-up that the commands which load models share."""
 
 import argparse
-import math
 from typing import TYPE_CHECKING
 
 from mentored.cli.output import note
-from mentored.spec.numbers import real_number, whole_number
-from mentored.spec.rules import DEFAULT_RULE, Rule
+from mentored.spec.numbers import whole_number
+from mentored.spec.params import DEFAULT_MAX_NEW_TOKENS, DEFAULT_TEMPERATURE, SamplingParams
+from mentored.spec.rules import DEFAULT_RULE
 
 if TYPE_CHECKING:
     from mentored.gpu_impl.engine import Pair
@@ -17,21 +17,28 @@ DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     models = parser.add_argument_group("models")
-    models.add_argument("--target", help=f"a hub name or a folder (default: {DEFAULT_TARGET})")
+    models.add_argument(
+        "--target",
+        help=f"a hub name, NAME@REVISION, a folder or a .gguf file (default: {DEFAULT_TARGET})",
+    )
     models.add_argument(
         "--draft",
-        help=f"likewise, or lookup (default: {DEFAULT_DRAFT}; lookup if --target is given)",
+        help="likewise; or self, a 4-bit copy of the target; or lookup, which copies from the text"
+        f" (default: {DEFAULT_DRAFT}; lookup if --target is given)",
     )
     models.add_argument("--device", help="cpu, cuda or mps (default: the best that is here)")
     models.add_argument(
-        "--dtype", help="float32, bfloat16, float16 or int8 (default: the weights as stored)"
+        "--dtype",
+        help="float32, bfloat16, float16, int8 or int4 (default: as precise as the stored weights)",
     )
     models.add_argument("--compile", action="store_true", help="use torch.compile on a GPU")
 
 
 def add_rule_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--rule", help=f"the drift budget: lossless, odds=K, kl=D, ... (default: {DEFAULT_RULE})"
+        "--rule",
+        help="the drift budget: lossless, odds=K, kl=D, ..."
+        f" (default: {DEFAULT_RULE}, and lossless at temperature 0)",
     )
     parser.add_argument(
         "--draft-length",
@@ -42,13 +49,22 @@ def add_rule_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_sampling_arguments(
-    parser: argparse.ArgumentParser, max_new_tokens: int, seed: int | None
+    parser: argparse.ArgumentParser, max_new_tokens: int | None, seed: int | None
 ) -> "argparse._ArgumentGroup":
     sampling = parser.add_argument_group(
-        "sampling", "Unset: what the target's generation config states, else temperature 0.7."
+        "sampling",
+        "Unset: what the target's generation config states,"
+        f" else temperature {DEFAULT_TEMPERATURE}.",
     )
-    sampling.add_argument("--max-new-tokens", type=int, default=max_new_tokens, metavar="N")
-    sampling.add_argument("--temperature", type=float, metavar="T")
+    length = max_new_tokens or f"the generation config's, else {DEFAULT_MAX_NEW_TOKENS}"
+    sampling.add_argument(
+        "--max-new-tokens",
+        type=int,
+        default=max_new_tokens,
+        metavar="N",
+        help=f"(default: {length})",
+    )
+    sampling.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
     sampling.add_argument("--top-k", type=int, metavar="K")
     sampling.add_argument("--top-p", type=float, metavar="P")
     sampling.add_argument("--seed", type=int, default=seed)
@@ -61,11 +77,13 @@ def add_sampling_arguments(
 def check_sampling(args: argparse.Namespace, least_tokens: int) -> None:
     """Refuse what can be refused before gigabytes are loaded."""
     whole_number(args.batch_size, "--batch-size", 1, 4096)
-    whole_number(args.max_new_tokens, "--max-new-tokens", least_tokens)
-    whole_number(args.top_k or 0, "--top-k")
-    whole_number(args.seed or 0, "--seed", most=2**64 - 1)
-    real_number(args.temperature or 0, "--temperature", most=1e30)
-    real_number(args.top_p or 0, "--top-p", most=1)
+    if args.max_new_tokens is not None:
+        whole_number(args.max_new_tokens, "--max-new-tokens", least_tokens)
+    SamplingParams.of(vars(args), label=flag_name)
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
 
 
 def model_names(args: argparse.Namespace) -> tuple[str, str]:
@@ -77,26 +95,11 @@ def model_names(args: argparse.Namespace) -> tuple[str, str]:
 def load_pair(args: argparse.Namespace, drafts: bool = True) -> "Pair":
     """The models that the flags name. Weights load when they are first used."""
     target, draft = model_names(args)
-    if drafts and args.target is not None and args.draft is None:
-        note("No --draft was given, so drafts come from prompt lookup.")
     from mentored.gpu_impl.engine import Pair
 
-    return Pair(target, draft if drafts else None, None, args.device, args.dtype, args.compile)
-
-
-def drift_promise(rule: Rule, greedy: bool) -> str:
-    """How far `rule` lets the output drift from the target, in words."""
-    value = float(rule.value)
-    if rule.name == "lossless" or (rule.name == "odds" and value == 1):
-        return "no drift from the target"
-    if rule.name == "odds" and greedy:
-        return f"each token is at least 1/{value:g} as likely as the target's best"
-    if rule.name == "odds":
-        tilt = value * math.log(value) / (value - 1)
-        most = tilt - 1 - math.log(tilt)
-        return f"odds stay within {value:g}× the target's, KL ≤ {most:.2g} nats a token"
-    if rule.name == "lenience":
-        return f"no token is more than {1 / value:g}× as likely as under the target"
-    if rule.divergence is not None or rule.name in ("boosted", "ensemble"):
-        return f"{rule.divergence or 'tv'} from the target ≤ {value:g} a token"
-    return "no bound on the drift (--drift measures it)"
+    pair = Pair(target, draft if drafts else None, None, args.device, args.dtype, args.compile)
+    if drafts and args.target is not None and args.draft is None:
+        may_gain = pair.device.type == "cpu" and args.dtype != "int4"
+        hint = " Try --draft self, a 4-bit copy of the target." if may_gain else ""
+        note(f"No --draft was given, so drafts come from prompt lookup.{hint}")
+    return pair

@@ -2,14 +2,18 @@
 
 import argparse
 import os
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from mentored.cli.decoding import drift_promise, load_pair, model_names
+from mentored.cli.decoding import load_pair, model_names
 from mentored.cli.warm_up import warm_up
+from mentored.spec.bounds import drift_bound
+from mentored.spec.errors import shown
 from mentored.spec.rules import parse_rule
 
 if TYPE_CHECKING:
-    from mentored.gpu_impl.engine import MethodConfig, Result, Stats
+    from mentored.gpu_impl.engine import Engine, MethodConfig, Request, Result, Stats
 
 _OPTIONS = (
     *("particles", "ess_threshold", "fan_out", "saguaro_sampling", "fallback"),
@@ -84,24 +88,59 @@ def read_choice(args: argparse.Namespace) -> "MethodConfig":
     return choice
 
 
-def summary(result: "Result", choice: "MethodConfig", greedy: bool) -> str:
+def load_engine(args: argparse.Namespace, choice: "MethodConfig") -> "Engine":
+    pair = load_pair(args, drafts=choice.method != "plain")
+    from mentored.gpu_impl.engine import Engine
+
+    return Engine(pair, choice)
+
+
+def as_json(result: "Result") -> dict[str, object]:
+    fields: dict[str, object] = {
+        "text": result.text,
+        "token_ids": result.token_ids,
+        "finish_reason": result.finish_reason,
+        "stats": asdict(result.stats),
+        "rule": result.rule,
+    }
+    if result.marker_found is not None:
+        fields["marker_found"] = result.marker_found
+    return fields
+
+
+def summary(request: "Request", choice: "MethodConfig", args: argparse.Namespace) -> str:
     """The line under a generated text."""
+    result, greedy = request.result(), request.sequence.sampling.greedy
     stats = result.stats
     parts = [f"{len(result.token_ids)} tokens at {stats.tokens_per_second:.1f} a second"]
-    if choice.method == "smc":
+    if result.finish_reason == "length":
+        parts.append("cut at the length limit")
+    if result.rule is None:
         parts.append(f"{stats.tokens_per_round:.1f} tokens a round")
-        return " · ".join([*parts, _smc_drift(stats, choice.options["particles"], greedy)])
-    if stats.acceptance is not None:
+        parts.append(_smc_drift(stats, choice.options["particles"], greedy))
+    else:
+        parts += _speculation(stats)
+        parts.append(f"{result.rule}: {drift_bound(parse_rule(result.rule), greedy)}")
+    if result.marker_found is not None:
+        marker = shown(args.lossless_after)
         parts.append(
+            f"lossless after {marker}" if result.marker_found else f"{marker} never appeared"
+        )
+    if stats.kl is not None:
+        parts.append(f"measured KL {stats.kl:.2g}")
+    if args.dtype in ("int8", "int4"):
+        parts.append(f"{args.dtype} adds a drift of its own")
+    return " · ".join(parts)
+
+
+def _speculation(stats: "Stats") -> Iterator[str]:
+    if stats.acceptance is not None:
+        yield (
             f"{stats.accepted} drafted tokens accepted ({stats.acceptance:.0%} of those judged),"
             f" {stats.tokens_per_round:.1f} tokens a round"
         )
     if stats.hit_rate is not None:
-        parts.append(f"{stats.hit_rate:.0%} of rounds drafted ahead")
-    parts.append(f"{result.rule}: {drift_promise(parse_rule(result.rule), greedy)}")
-    if stats.kl is not None:
-        parts.append(f"measured KL {stats.kl:.2g}")
-    return " · ".join(parts)
+        yield f"{stats.hit_rate:.0%} of rounds drafted ahead"
 
 
 def _smc_drift(stats: "Stats", particles: int, greedy: bool) -> str:

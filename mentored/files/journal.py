@@ -33,16 +33,10 @@ VERSION = 1
 
 _LINE_START = b'{"version": %d, "index": ' % VERSION
 _MAX_LINE = 2**28
+# A row's own column with one of these names is renamed.
 _OWN_KEYS = (
-    "version",
-    "index",
-    "prompt",
-    "run",
-    "error",
-    "text",
-    "token_ids",
-    "finish_reason",
-    "stats",
+    *("version", "index", "prompt", "run", "error"),
+    *("text", "token_ids", "finish_reason", "stats", "rule", "marker_found"),
 )
 _ADVICE = "Choose another output file, or delete this one to start again"
 

@@ -8,8 +8,6 @@ from contextlib import nullcontext, suppress
 from itertools import chain
 from typing import NamedTuple
 
-from charset_normalizer import from_bytes
-
 from mentored.files.paths import PathLike, as_path, failure
 from mentored.spec.errors import MentoredError
 
@@ -110,6 +108,8 @@ def _decode(data: bytes, is_wide: bool, where: str) -> str:
     if not is_wide:
         with suppress(UnicodeDecodeError):  # what is valid UTF-8 is never left to a guess
             return data.decode()
+    from charset_normalizer import from_bytes
+
     # A short line is padded, or a sign or two would count as much noise.
     sample, encodings = (data, _WIDE) if is_wide else (data.ljust(40), ["cp1252"])
     match = from_bytes(sample, cp_isolation=encodings, threshold=_MOST_NOISE).best()

@@ -52,7 +52,7 @@ def test_text_goes_to_stdout_and_statistics_to_stderr(generate, folders, capsys,
 
 def test_a_target_alone_uses_lookup_and_says_so(folders, capsys):
     assert main(["generate", "hi", "--target", folders[0], "--max-new-tokens", "2"]) == 0
-    assert "prompt lookup" in capsys.readouterr().err
+    assert "prompt lookup. Try --draft self" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

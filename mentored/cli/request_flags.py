@@ -1,0 +1,104 @@
+"""Flags that say how to answer a prompt: the models, the rule, sampling and the chat's frame."""
+
+import argparse
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from mentored.cli import decoding, methods
+from mentored.files.messages import Messages, has_system, parse_json, with_prefill, with_system
+from mentored.files.text import read_text
+from mentored.spec.errors import MentoredError, shown
+
+_SETTINGS = (
+    *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("presence_penalty", "frequency_penalty", "suppress_tokens", "seed", "stop", "raw"),
+    *("drift", "lossless_after", "skip_special_tokens"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    """Returns the group of the prompt's flags, for a command to add its own."""
+    decoding.add_model_arguments(parser)
+    decoding.add_rule_arguments(parser)
+    parser.add_argument(
+        "--lossless-after", metavar="TEXT", help='no drift once this has appeared, as "</think>"'
+    )
+    methods.add_method_arguments(parser)
+    parser.add_argument("--profile", metavar="FILE", help="from tune; other flags win over it")
+    parser.add_argument("--drift", action="store_true", help="measure the KL from the target")
+    sampling = decoding.add_sampling_arguments(parser, max_new_tokens=None, seed=None)
+    sampling.add_argument("--min-p", type=float, metavar="P")
+    sampling.add_argument("--repetition-penalty", type=float, metavar="R")
+    sampling.add_argument("--presence-penalty", type=float, metavar="P")
+    sampling.add_argument("--frequency-penalty", type=float, metavar="F")
+    sampling.add_argument(
+        "--suppress-token",
+        dest="suppress_tokens",
+        type=int,
+        action="append",
+        metavar="ID",
+        help="ban a token (repeatable)",
+    )
+    sampling.add_argument(
+        "--keep-special-tokens",
+        dest="skip_special_tokens",
+        action="store_const",
+        const=False,
+        help="leave them in the text, as some models' reasoning marks need",
+    )
+    prompt = parser.add_argument_group("the prompt")
+    prompt.add_argument("--system", metavar="TEXT", help="a system message")
+    prompt.add_argument("--prefill", metavar="TEXT", help="the reply's start, which is continued")
+    prompt.add_argument("--tools", metavar="FILE", help="a JSON list of tools that it may call")
+    prompt.add_argument(
+        "--chat-template-kwargs", metavar="JSON", help="""as in '{"enable_thinking": false}'"""
+    )
+    return prompt
+
+
+def read_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """`Decoder`'s settings, checked before gigabytes are loaded. A profile fills unset flags."""
+    decoding.check_sampling(args, least_tokens=0)
+    if args.lossless_after == "":
+        raise MentoredError("--lossless-after must not be empty")
+    for name in ("system", "prefill", "tools", "chat_template_kwargs"):
+        if args.raw and getattr(args, name):
+            flag = decoding.flag_name(name)
+            raise MentoredError(f"{flag} needs the chat template, and --raw skips it")
+    tools = arguments = None
+    if args.tools is not None:
+        tools = _json(read_text(args.tools), list, f"--tools {args.tools}")
+    if args.chat_template_kwargs is not None:
+        arguments = _json(args.chat_template_kwargs, dict, "--chat-template-kwargs")
+    if args.profile is not None:
+        from mentored.measure.tuning.profile import profile_defaults
+
+        vars(args).update(profile_defaults(args.profile, vars(args)))
+    settings = {name: getattr(args, name) for name in _SETTINGS}
+    return {**settings, "tools": tools, "chat_template_kwargs": arguments}
+
+
+def framed(
+    args: argparse.Namespace, prompt: str | Messages, own: Mapping[str, Any]
+) -> tuple[str | Messages, dict[str, Any]]:
+    """The prompt with --system and --prefill, and its `own` settings with what those need."""
+    if args.system and has_system(prompt):
+        warnings.warn("a prompt's own system message is used in place of --system", stacklevel=2)
+    elif args.system:
+        prompt = with_system(prompt, args.system)
+    if args.prefill and own.get("continue_final_message"):
+        warnings.warn("a prompt's own prefill is used in place of --prefill", stacklevel=2)
+    elif args.prefill:
+        return with_prefill(prompt, args.prefill), {**own, "continue_final_message": True}
+    return prompt, dict(own)
+
+
+def _json(text: str, kind: type, what: str) -> Any:
+    value = parse_json(text)
+    if isinstance(value, MentoredError):
+        raise MentoredError(f"{what} is {value}")
+    if not isinstance(value, kind):
+        wanted = "list" if kind is list else "object"
+        raise MentoredError(f"{what} must be a JSON {wanted}, not {shown(value)}")
+    return value
