@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.generation import logits_process
 
 from mentored.gpu_impl.models.runner import ModelInfo, upload
+from mentored.gpu_impl.request.grammar import Grammar, GrammarMask
 from mentored.gpu_impl.request.sampling import Processor
 from mentored.spec.errors import MentoredError, shown
 from mentored.spec.numbers import real_number, whole_number
@@ -44,7 +45,9 @@ class TokenSettings:
         """Settings that would make the same processor."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
-    def processor(self, params: SamplingParams, prompt_length: int) -> Processor | None:
+    def processor(
+        self, params: SamplingParams, prompt_length: int, grammar: Grammar | None
+    ) -> Processor | None:
         device, eos = str(self._target.device), self.eos_token_id
         chain: list[Any] = []
         if self.sequence_bias:
@@ -73,6 +76,8 @@ class TokenSettings:
         if self.begin_suppress_tokens:
             at_start = logits_process.SuppressTokensAtBeginLogitsProcessor
             chain.append(at_start(self.begin_suppress_tokens, prompt_length, device))
+        if grammar is not None:
+            chain.append(GrammarMask(grammar, prompt_length))
         chain += self.logits_processor
         return _chained(chain) if chain else None
 

@@ -12,6 +12,7 @@ from transformers.generation import logits_process
 from mentored.gpu_impl.loading.tokenizer import encode, is_chat, open_turn
 from mentored.gpu_impl.models.runner import ModelInfo
 from mentored.gpu_impl.request.generation_config import INHERITED
+from mentored.gpu_impl.request.grammar import Grammar
 from mentored.gpu_impl.request.processors import TokenSettings
 from mentored.gpu_impl.request.sampling import Sampling
 from mentored.gpu_impl.request.schedules import Schedule
@@ -27,7 +28,7 @@ Criterion = Callable[[list[int]], bool]
 
 _OWN = (
     *("rule", "lossless_after", "stop", "logit_bias", "logits_processor"),
-    *("tools", "chat_template_kwargs"),
+    *("tools", "chat_template_kwargs", "json_schema"),
 )
 _KNOWN = tuple(dict.fromkeys((*params.NAMES, *INHERITED, *_OWN)))
 _WARPERS = {
@@ -72,6 +73,7 @@ class Settings:
         self._marker = self._read_marker()
         self._stops = self._read_stops()
         self._tokens = TokenSettings(self._values, target, strict_eos="eos_token_id" in given)
+        self._grammar = self._read_grammar()
         self._shaping = asdict(self.params) | self._tokens.as_given()
 
     def encode(self, prompt: object) -> list[int]:
@@ -103,7 +105,7 @@ class Settings:
             self.sampling,
             stop_checker,
             self._schedule(prompt if chat else None, ids),
-            self._tokens.processor(self.params, len(ids)),
+            self._tokens.processor(self.params, len(ids), self._grammar),
             self._shaping,
             self._batch_size,
             drift=bool(self.params.drift) and not self.sampling.greedy,
@@ -172,6 +174,12 @@ class Settings:
         if self._tokenizer is None:
             raise MentoredError("lossless_after needs a tokenizer, or a token id")
         return marker
+
+    def _read_grammar(self) -> Grammar | None:
+        if "json_schema" not in self._values:
+            return None
+        schema, eos_ids = self._values["json_schema"], self._tokens.eos_token_id
+        return Grammar(schema, self._tokenizer, self._target.vocabulary, eos_ids)
 
     def _read_stops(self) -> list[str]:
         given = self._values.get("stop", self._values.get("stop_strings", []))
