@@ -12,6 +12,7 @@ from mentored.gpu_impl.engine.registry import MethodConfig
 from mentored.gpu_impl.engine.request import Request
 from mentored.gpu_impl.engine.scheduler import Scheduler
 from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.models.kv_cache import SlotRunner
 from mentored.gpu_impl.request.generation_config import stated_settings
 from mentored.gpu_impl.request.results import Result
 from mentored.gpu_impl.request.settings import Criterion, Settings
@@ -45,6 +46,12 @@ class Engine:
     def round_seconds(self) -> float:
         """Spent in rounds so far, which leaves out reading prompts."""
         return self.scheduler.round_seconds
+
+    @property
+    def held_tokens(self) -> int:
+        """In requests' rows of the pooled KV caches. Any thread may ask."""
+        runners = [each for each in self.scheduler.method.runners if isinstance(each, SlotRunner)]
+        return sum(row.length for runner in runners for row in list(runner.kv_cache.rows))
 
     def settings(
         self, given: Mapping[str, Any], batch_size: int = 1, inherit: bool = True

@@ -1,0 +1,132 @@
+"""Serve the OpenAI API.
+
+It answers /v1/chat/completions and /v1/completions, and many clients share each pass.
+"""
+
+import argparse
+import ipaddress
+import os
+import socket
+import sys
+import warnings
+from contextlib import closing
+from typing import Any
+
+from mentored.cli import decoding, methods
+from mentored.cli.output import note, print_json
+from mentored.spec.errors import MentoredError
+from mentored.spec.numbers import whole_number
+from mentored.spec.params import SamplingParams
+
+_KEY_VARIABLE = "MENTORED_API_KEY"
+_DEFAULTS = ("max_new_tokens", "temperature", "top_k", "top_p", "lossless_after")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    server = parser.add_argument_group("the server")
+    server.add_argument("--host", default="127.0.0.1", help="(default: %(default)s, this machine)")
+    server.add_argument("--port", type=int, default=8000, help="(default: 8000; 0 for a free one)")
+    server.add_argument(
+        "--api-key", metavar="KEY", help=f"what clients must send (default: ${_KEY_VARIABLE})"
+    )
+    server.add_argument(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="let web pages from here call, as in http://localhost:3000 (repeatable)",
+    )
+    server.add_argument("--model-name", metavar="NAME", help="in answers (default: the target)")
+    server.add_argument(
+        "--batch-size", type=int, default=16, metavar="N", help="choices at once (default: 16)"
+    )
+    server.add_argument(
+        "--max-queue",
+        type=int,
+        default=512,
+        metavar="N",
+        help="choices that run or wait; more get a 429 (default: %(default)s)",
+    )
+    server.add_argument(
+        "--drain-seconds",
+        type=int,
+        default=120,
+        metavar="N",
+        help="what answers get to finish in, after SIGTERM or Ctrl-C (default: %(default)s)",
+    )
+    decoding.add_model_arguments(parser)
+    decoding.add_rule_arguments(parser)
+    methods.add_method_arguments(parser)
+    parser.add_argument("--profile", metavar="FILE", help="from tune; other flags win over it")
+    defaults = parser.add_argument_group("for a request that does not set its own")
+    defaults.add_argument("--max-new-tokens", type=int, metavar="N")
+    defaults.add_argument("--temperature", type=float, metavar="T")
+    defaults.add_argument("--top-k", type=int, metavar="K")
+    defaults.add_argument("--top-p", type=float, metavar="P")
+    defaults.add_argument("--lossless-after", metavar="TEXT", help="no drift once this appears")
+
+
+def run(args: argparse.Namespace) -> int:
+    defaults, key = _read_defaults(args), _read_key(args)
+    choice = methods.read_choice(args)
+    choice.rule_of_call(defaults)
+    with _listen(args.host, args.port) as listener:  # before the models load, as it may be taken
+        address, port = listener.getsockname()[:2]
+        is_loopback = ipaddress.ip_address(address).is_loopback
+        if key is None and not is_loopback:
+            warnings.warn(f"anyone who can reach {address} may call: set --api-key", stacklevel=1)
+        pair = decoding.load_pair(args, drafts=choice.method != "plain")
+        if pair.tokenizer is None:
+            raise MentoredError("the target came with no tokenizer, and a server needs one")
+        from mentored.gpu_impl.engine import Engine
+        from mentored.server.access import Access
+        from mentored.server.model import ServedModel
+        from mentored.server.running import serve
+
+        name = args.model_name or decoding.model_names(args)[0]
+        url = f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
+
+        def announce() -> None:
+            if args.json:
+                print_json({"url": url, "model": name})
+                sys.stdout.flush()
+            note(f"Serving {name} at {url}. Ctrl-C stops it.")
+
+        access = Access(key, [origin.rstrip("/") for origin in args.allow_origin], is_loopback)
+        with closing(Engine(pair, choice, args.batch_size)) as engine:
+            model = ServedModel(pair, engine, name, defaults)
+            serve(model, listener, access, args.max_queue, args.drain_seconds, announce)
+    return 0
+
+
+def _read_defaults(args: argparse.Namespace) -> dict[str, Any]:
+    """Refuse what can be refused before gigabytes are loaded."""
+    whole_number(args.port, "--port", 0, 65535)
+    whole_number(args.batch_size, "--batch-size", 1, 4096)
+    whole_number(args.max_queue, "--max-queue", 1)
+    whole_number(args.drain_seconds, "--drain-seconds", 0, 10**6)
+    if args.profile is not None:
+        from mentored.measure.tuning.profile import profile_defaults
+
+        vars(args).update(profile_defaults(args.profile, vars(args)))
+    defaults = {name: getattr(args, name) for name in _DEFAULTS if getattr(args, name) is not None}
+    SamplingParams.of(defaults, decoding.flag_name)
+    return defaults
+
+
+def _read_key(args: argparse.Namespace) -> str | None:
+    key: str | None = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
+    # An empty one is most often a variable that was not set, and must not open the server.
+    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+        raise MentoredError("the API key must be printable ASCII, not empty, with no outer spaces")
+    return key
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise MentoredError(f"cannot listen on --host {host} --port {port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # send each token at once
+    return listener

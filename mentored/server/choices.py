@@ -1,0 +1,125 @@
+"""Turn what a request has generated since it was last read into parts of one choice.
+
+A stream sends the parts as they come. Any other answer joins them, so the two always agree.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from mentored.gpu_impl.engine import Request, Sample
+from mentored.server.logprobs import CompletionLogprobs, TokenTexts, chat_logprobs
+from mentored.server.replies import Reply
+
+Part = dict[str, Any]
+
+
+class Choice(ABC):
+    """`texts` is None unless log probabilities are wanted."""
+
+    def __init__(self, request: Request, texts: TokenTexts | None, with_ids: bool) -> None:
+        self.request, self._texts, self._with_ids = request, texts, with_ids
+        self.is_done = False
+        self._characters = self._tokens = 0
+
+    def read(self) -> list[Part]:
+        request = self.request
+        if self.is_done or not (request.rounds or request.finished):
+            return []
+        # The engine's thread may be adding to these, so they are read in this order.
+        self.is_done = request.finished
+        text, samples = request.text[self._characters :], request.tokens[self._tokens :]
+        self._characters += len(text)
+        self._tokens += len(samples)
+        if self.is_done and request.error is not None:
+            raise request.error
+        parts = [
+            {"index": request.index, "logprobs": None, "finish_reason": None, **part}
+            for part in self._parts(text, samples)
+        ]
+        if self._with_ids and parts:
+            parts[-1]["token_ids"] = [sample.id for sample in samples]
+        if self.is_done:
+            parts[-1]["finish_reason"] = self._finish_reason()
+        return parts
+
+    def whole(self, parts: list[Part]) -> Part:
+        choice: Part = {}
+        for part in parts:
+            _extend(choice, part)
+        return choice
+
+    @abstractmethod
+    def _parts(self, text: str, samples: list[Sample]) -> list[Part]:
+        """At least one, if the choice is done or its tokens are wanted."""
+
+    def _has_news(self, samples: list[Sample]) -> bool:
+        return self.is_done or bool(samples and (self._texts or self._with_ids))
+
+    def _finish_reason(self) -> str | None:
+        return self.request.sequence.stop_checker.reason
+
+
+class CompletionChoice(Choice):
+    def __init__(
+        self, request: Request, texts: TokenTexts | None, with_ids: bool, echo: str | None
+    ) -> None:
+        super().__init__(request, texts, with_ids)
+        self._echo = echo  # until it has been sent
+        self._logprobs = None
+        if texts is not None:
+            # An echoed text lacks whatever the tokenizer put before it, such as a BOS.
+            unshown = texts.joined(request.sequence.ids).find(echo) if echo else 0
+            self._logprobs = CompletionLogprobs(texts, max(unshown, 0))
+
+    def _parts(self, text: str, samples: list[Sample]) -> list[Part]:
+        sequence, first = self.request.sequence, None
+        if self._echo is not None:
+            text, self._echo = self._echo + text, None
+            first, samples = sequence.ids[0], [*(sequence.prompt_scores or ()), *samples]
+        if not (text or self._has_news(samples)):
+            return []
+        return [{"text": text, "logprobs": self._logprobs and self._logprobs.of(samples, first)}]
+
+
+class ChatChoice(Choice):
+    def __init__(
+        self, request: Request, texts: TokenTexts | None, with_ids: bool, reply: Reply
+    ) -> None:
+        super().__init__(request, texts, with_ids)
+        self._reply, self._has_begun = reply, False
+
+    def whole(self, parts: list[Part]) -> Part:
+        choice = super().whole(parts)
+        message = choice.pop("delta")
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+            message["content"] = message["content"] or None
+        return {**choice, "message": message}
+
+    def _parts(self, text: str, samples: list[Sample]) -> list[Part]:
+        deltas = self._reply.feed(text, self.is_done)
+        # Some clients ignore whatever else comes with the reason to finish.
+        if self.is_done or (not deltas and self._has_news(samples)):
+            deltas.append({})
+        if deltas and not self._has_begun:
+            deltas.insert(0, {"role": "assistant", "content": ""})
+            self._has_begun = True
+        parts: list[Part] = [{"delta": delta} for delta in deltas]
+        if self._texts is not None and parts:
+            with_text = [part for part in parts if part["delta"]] or parts
+            with_text[-1]["logprobs"] = chat_logprobs(samples, self._texts)
+        return parts
+
+    def _finish_reason(self) -> str | None:
+        reason = super()._finish_reason()
+        return "tool_calls" if reason == "stop" and self._reply.calls else reason
+
+
+def _extend(whole: Part, part: Part) -> None:
+    for name, value in part.items():
+        if whole.get(name) is None:
+            whole[name] = value
+        elif isinstance(value, dict):
+            _extend(whole[name], value)
+        elif isinstance(value, str | list):
+            whole[name] += value

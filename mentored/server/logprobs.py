@@ -1,0 +1,90 @@
+"""Log probabilities, in the two forms that OpenAI gives them."""
+
+import codecs
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from mentored.gpu_impl.engine import Sample
+
+_LEAST = -9999.0  # OpenAI's stand-in for −∞, which JSON lacks
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class TokenTexts:
+    """What each token adds to a text, which may be part of a character."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.utf8 = cache(self._utf8)
+
+    def text(self, token: int) -> str:
+        try:
+            return self.utf8(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.utf8(token))
+
+    def joined(self, tokens: Sequence[int]) -> str:
+        return b"".join(map(self.utf8, tokens)).decode(errors="replace")
+
+    def _utf8(self, token: int) -> bytes:
+        # A first token may lose its leading space, so it is decoded after itself.
+        once, twice = (decode(self._tokenizer, [token] * count) for count in (1, 2))
+        if "\ufffd" in twice:
+            piece = self._tokenizer.convert_ids_to_tokens(token)
+            if match := _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if set(piece) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[letter] for letter in piece)
+        return twice[len(once) :].encode()
+
+
+def decode(tokenizer: Any, ids: list[int]) -> str:
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def chat_logprobs(samples: Sequence[Sample], texts: TokenTexts) -> dict[str, Any]:
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        utf8 = list(texts.utf8(token))
+        return {"token": texts.text(token), "logprob": max(logprob, _LEAST), "bytes": utf8}
+
+    content = []
+    for sample in samples:
+        alternatives = [entry(*each) for each in (sample.top or {}).items()]
+        content.append({**entry(sample.id, sample.logprob), "top_logprobs": alternatives})
+    return {"content": content}
+
+
+class CompletionLogprobs:
+    """For one choice's tokens, some at a time. Offsets count characters of its text."""
+
+    def __init__(self, texts: TokenTexts, unshown: int = 0) -> None:
+        """The text lacks the first `unshown` characters of the tokens."""
+        self._texts, self._offset = texts, -unshown
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def of(self, samples: Sequence[Sample], first: int | None = None) -> dict[str, list[Any]]:
+        """`first` is an echoed prompt's first token, which has no probability."""
+        unscored = [] if first is None else [None]
+        ids = ([] if first is None else [first]) + [sample.id for sample in samples]
+        return {
+            "tokens": list(map(self._texts.text, ids)),
+            "token_logprobs": [*unscored, *(max(sample.logprob, _LEAST) for sample in samples)],
+            "top_logprobs": [*unscored, *map(self._alternatives, samples)],
+            "text_offset": list(map(self._advance, ids)),
+        }
+
+    def _alternatives(self, sample: Sample) -> dict[str, float]:
+        by_text: dict[str, float] = {}
+        for token, logprob in {**(sample.top or {}), sample.id: sample.logprob}.items():
+            by_text.setdefault(self._texts.text(token), max(logprob, _LEAST))
+        return by_text
+
+    def _advance(self, token: int) -> int:
+        start = self._offset
+        self._offset += len(self._decoder.decode(self._texts.utf8(token)))
+        return max(start, 0)

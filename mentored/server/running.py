@@ -1,0 +1,45 @@
+"""Serve until a signal comes, and then finish the answers that are under way."""
+
+import signal
+import socket
+import threading
+import warnings
+from collections.abc import Callable
+
+import uvicorn
+
+from mentored.server.access import Access
+from mentored.server.app import create_app
+from mentored.server.driver import Driver
+from mentored.server.metrics import Metrics
+from mentored.server.model import ServedModel
+
+
+def serve(
+    model: ServedModel,
+    listener: socket.socket,
+    access: Access,
+    most_queued: int,
+    drain_seconds: int,
+    on_ready: Callable[[], None],
+) -> None:
+    """The engine keeps the calling thread: a second pool of OpenMP threads would slow it."""
+    metrics = Metrics(model.engine)
+    driver = Driver(model.engine, most_queued, metrics.record)
+    config = uvicorn.Config(
+        create_app(model, driver, metrics, access),
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=drain_seconds,
+    )
+    server = uvicorn.Server(config)
+    # It would quote a request, and it is about a field that changes nothing.
+    warnings.filterwarnings("ignore", "the chat template does not use")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    on_ready()
+    driver.run(thread.is_alive)
