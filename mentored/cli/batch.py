@@ -43,6 +43,7 @@ def run(args: argparse.Namespace, settings: dict[str, Any], template: Template |
             if is_released and args.dtype is None and pair.device.type == "cpu":
                 pair = _with_exact_weights(args)
             with closing(Engine(pair, choice)) as engine:
+                request_flags.check_chat_template(args, engine, settings)
                 _fill(journal, engine, args, settings)
         if args.format == "csv":
             write_csv(args.output, journal.entries())

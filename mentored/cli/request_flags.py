@@ -3,12 +3,15 @@
 import argparse
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mentored.cli import decoding, methods
 from mentored.files.messages import Messages, has_system, parse_json, with_prefill, with_system
 from mentored.files.text import read_text
 from mentored.spec.errors import MentoredError, shown
+
+if TYPE_CHECKING:
+    from mentored.gpu_impl.engine import Engine
 
 _SETTINGS = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
@@ -62,10 +65,10 @@ def read_settings(args: argparse.Namespace) -> dict[str, Any]:
     decoding.check_sampling(args, least_tokens=0)
     if args.lossless_after == "":
         raise MentoredError("--lossless-after must not be empty")
-    for name in ("system", "prefill", "tools", "chat_template_kwargs"):
-        if args.raw and getattr(args, name):
-            flag = decoding.flag_name(name)
-            raise MentoredError(f"{flag} needs the chat template, and --raw skips it")
+    if args.raw and (flags := _template_flags(args)):
+        raise MentoredError(f"{flags[0]} needs the chat template, and --raw skips it")
+    for stop in args.stop or ():
+        warn_of_backslash_n(stop, "--stop")
     tools = arguments = None
     if args.tools is not None:
         tools = _json(read_text(args.tools), list, f"--tools {args.tools}")
@@ -77,6 +80,23 @@ def read_settings(args: argparse.Namespace) -> dict[str, Any]:
         vars(args).update(profile_defaults(args.profile, vars(args)))
     settings = {name: getattr(args, name) for name in _SETTINGS}
     return {**settings, "tools": tools, "chat_template_kwargs": arguments}
+
+
+def warn_of_backslash_n(text: str, flag: str) -> None:
+    if "\\n" in text:
+        warnings.warn(
+            f"\\n in {flag} is a backslash and an n. In bash, a line break is $'\\n'", stacklevel=2
+        )
+
+
+def check_chat_template(args: argparse.Namespace, engine: "Engine", given: dict[str, Any]) -> None:
+    """Refuse the flags that would fail with every prompt."""
+    if not (flags := _template_flags(args)):
+        return
+    if not getattr(engine.tokenizer, "chat_template", None):
+        raise MentoredError(f"{flags[0]} needs a chat template, and the target has none")
+    prompt, own = framed(args, "Hi", {})
+    engine.settings(given | own).encode(prompt)
 
 
 def framed(
@@ -92,6 +112,11 @@ def framed(
     elif args.prefill:
         return with_prefill(prompt, args.prefill), {**own, "continue_final_message": True}
     return prompt, dict(own)
+
+
+def _template_flags(args: argparse.Namespace) -> list[str]:
+    names = "system", "prefill", "tools", "chat_template_kwargs"
+    return [decoding.flag_name(name) for name in names if getattr(args, name)]
 
 
 def _json(text: str, kind: type, what: str) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from mentored.files.template import Template
 from mentored.files.text import MAX_LINE, read_text
-from mentored.spec.errors import MentoredError
+from mentored.spec.errors import MentoredError, shown
 
 _STDIN = "-"
 
@@ -24,6 +24,11 @@ def read_prompt(given: str | None, files: Sequence[str], template: Template | No
             # It is not read unasked, as a shell loop may own it.
             warnings.warn(
                 "standard input is not read. Add --file - to join it to the prompt", stacklevel=2
+            )
+        if given and os.path.isfile(given):
+            warnings.warn(
+                f"the prompt is the text {shown(given)}. To read that file, use --file or --input",
+                stacklevel=2,
             )
         parts = [given or "", *map(_read_file, files)]
     prompt = "\n\n".join(filter(None, parts))

@@ -178,9 +178,6 @@ class Journal:
             raise self._refusal(f"line {number} is not a result of mentored generate")
         if entry.get("version") != VERSION:
             raise self._refusal(f"it has version {shown(entry.get('version'))}, not {VERSION}")
-        # The first release left a row's system message and settings out of its digest.
-        if run.get("prompts") not in (self._digest, self._bare_digest if self._unchecked else ""):
-            raise self._refusal(f"it was made from other prompts than those in {self._source}")
         then, now = run["settings"], self._run["settings"]
         if changes := [
             f"{key} was {shown(then.get(key))} and is now {shown(now.get(key))}"
@@ -188,6 +185,9 @@ class Journal:
             if then.get(key) != now.get(key) and key not in self._unchecked
         ]:
             raise self._refusal(f"it was made with other settings ({'; '.join(changes)})")
+        # The first release left a row's system message and settings out of its digest.
+        if run.get("prompts") not in (self._digest, self._bare_digest if self._unchecked else ""):
+            raise self._refusal(f"it was made from other prompts than those in {self._source}")
         index = entry.get("index")
         if type(index) is not int or not 0 <= index < self.total or self.is_done(index):
             raise self._refusal(f"line {number} has a wrong or repeated index")

@@ -13,6 +13,7 @@ import torch
 from mentored.cli import main
 from mentored.gpu_impl.engine import MethodConfig, capacity
 from tests.cli.chat_models import TOKENIZER, save_model, save_pair
+from tests.gpu_impl.toy_tokenizers import TEMPLATES
 
 MODELS = ["generate", "--target", "target", "--draft", "draft"]
 GREEDY = [*MODELS, "--temperature", "0"]
@@ -100,6 +101,7 @@ def test_a_piped_document_beside_a_prompt_is_named_and_left_unread(target, capsy
             "lossless after '</think>'",
         ),
         ([], "cut at the length limit"),
+        (["--stop", "\\n"], "a line break is $'\\n'"),
     ],
 )
 def test_the_line_under_the_text(target, flags, said, capsys):
@@ -126,6 +128,33 @@ def test_bad_flags_are_refused_before_a_model_is_sought(target, flags, message, 
     assert main(["generate", "--target", "./absent", *flags]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_a_files_name_as_the_prompt_is_pointed_out(target, capsys):
+    assert main([*GREEDY, "kite.txt"]) == 0
+    assert "use --file or --input" in capsys.readouterr().err
+
+
+def test_a_flag_that_would_fail_every_row_is_refused_once(target, capsys):
+    write_rows("hi", "kite")
+    template = Path("target/chat_template.jinja")
+    template.write_text(TEMPLATES["instruct"])
+    assert main([*GREEDY, *FILES, "--tools", "tools.json"]) == 2
+    assert "ignores tools" in capsys.readouterr().err
+    template.unlink()
+    assert main([*GREEDY, *FILES, "--system", "Be red"]) == 2
+    assert "--system needs a chat template" in capsys.readouterr().err
+    assert not Path("results.jsonl").exists()
+
+
+def test_a_batch_runs_with_its_streams_closed(target, monkeypatch):
+    write_rows("hi", "")
+    monkeypatch.setattr(sys, "stdout", None)
+    monkeypatch.setattr(sys, "stderr", None)
+    assert main([*GREEDY, *FILES, "--json"]) == 0
+    assert len(results()) == 2
+    sys.stdout.close()
+    sys.stderr.close()
 
 
 def test_all_of_a_row_reaches_the_model_or_the_results(target, capsys):

@@ -50,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
             " or --system"
         )
     template = None if args.template is None else Template(args.template)
+    request_flags.warn_of_backslash_n(args.template or "", "--template")
     if args.input is not None:
         return batch.run(args, request_flags.read_settings(args), template)
     prompt = single_prompt.read_prompt(args.prompt, args.file, template)
@@ -60,6 +61,7 @@ def _answer(args: argparse.Namespace, settings: dict[str, Any], text: str) -> in
     prompt, own = request_flags.framed(args, text, {})
     choice = methods.read_choice(args)
     with closing(methods.load_engine(args, choice)) as engine:
+        request_flags.check_chat_template(args, engine, settings)
         request = engine.prepare(prompt, engine.settings(settings | own))
         for piece in engine.pieces(request):
             if not args.json:
