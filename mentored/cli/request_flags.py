@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
         const=False,
         help="leave them in the text, as some models' reasoning marks need",
     )
+    sampling.add_argument("--json-schema", metavar="FILE", help="the text is JSON that fits this")
     prompt = parser.add_argument_group("the prompt")
     prompt.add_argument("--system", metavar="TEXT", help="a system message")
     prompt.add_argument("--prefill", metavar="TEXT", help="the reply's start, which is continued")
@@ -69,17 +70,19 @@ def read_settings(args: argparse.Namespace) -> dict[str, Any]:
         raise MentoredError(f"{flags[0]} needs the chat template, and --raw skips it")
     for stop in args.stop or ():
         warn_of_backslash_n(stop, "--stop")
-    tools = arguments = None
+    tools = arguments = schema = None
     if args.tools is not None:
         tools = _json(read_text(args.tools), list, f"--tools {args.tools}")
     if args.chat_template_kwargs is not None:
         arguments = _json(args.chat_template_kwargs, dict, "--chat-template-kwargs")
+    if args.json_schema is not None:
+        schema = _json(read_text(args.json_schema), dict, f"--json-schema {args.json_schema}")
     if args.profile is not None:
         from mentored.measure.tuning.profile import profile_defaults
 
         vars(args).update(profile_defaults(args.profile, vars(args)))
     settings = {name: getattr(args, name) for name in _SETTINGS}
-    return {**settings, "tools": tools, "chat_template_kwargs": arguments}
+    return {**settings, "tools": tools, "chat_template_kwargs": arguments, "json_schema": schema}
 
 
 def warn_of_backslash_n(text: str, flag: str) -> None:

@@ -27,7 +27,7 @@ _SETTINGS = ("tools", "chat_template_kwargs", "continue_final_message")
 # Only in an OpenAI batch request: elsewhere a column named temperature may well be data.
 _REQUEST_SETTINGS = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "seed", "stop")},
-    **{name: name for name in ("presence_penalty", "frequency_penalty")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty", "logit_bias")},
     **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens"),
 }
 
@@ -126,9 +126,22 @@ def _settings(record: _Record) -> dict[str, Any]:
             record.take(theirs)
             if record.values.get(theirs) is not None:  # a stop string may be blank
                 settings[ours] = record.values[theirs]
+        if (schema := _response_schema(record.take("response_format"))) is not None:
+            settings["json_schema"] = schema
         if record.url.endswith("v1/completions"):
             settings["raw"] = True
     return settings
+
+
+def _response_schema(response_format: object) -> object:
+    match response_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    raise MentoredError(f"cannot read the response_format {shown(response_format)}")
 
 
 def _filled(template: Template, record: _Record) -> str | Messages:

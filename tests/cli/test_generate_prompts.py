@@ -178,6 +178,24 @@ def test_all_of_a_row_reaches_the_model_or_the_results(target, capsys):
     assert capsys.readouterr().err.count("'topic'") == 1
 
 
+def test_a_json_schema_from_a_flag_or_from_a_row(target):
+    stated = target.generation_config
+    stated.update(eos_token_id=TOKENIZER.eos_token_id, max_new_tokens=30)
+    stated.save_pretrained("target")
+    Path("schema.json").write_text('{"enum": ["red", "kite"]}', "utf-8-sig")
+    own = {"type": "json_schema", "json_schema": {"schema": {"const": 42}}}
+    write_rows(
+        "hi",
+        {"custom_id": "a", "body": {"prompt": "hi", "response_format": own}},
+        {"custom_id": "b", "body": {"prompt": "hi", "response_format": {"type": "yaml"}}},
+    )
+    assert main([*MODELS, *FILES, "--json-schema", "schema.json", "--seed", "0"]) == 0
+    rows = results()
+    assert json.loads(rows[0]["text"]) in ("red", "kite")
+    assert json.loads(rows[1]["text"]) == 42
+    assert "response_format" in rows[2]["error"]
+
+
 def test_results_as_a_table(target, capsys):
     Path("reviews.csv").write_text('review;stars\n=1+1;5\n"a;\nkite";1\n')
     arguments = [*GREEDY, "--input", "reviews.csv", "--template", "Rate: {review}", "--output"]
@@ -209,6 +227,17 @@ def test_a_row_too_large_for_memory_has_its_own_error(target, monkeypatch, capsy
     assert "too little memory" in rows[1]["error"]
     assert "row 1 failed" in capsys.readouterr().err
     assert rows[2]["token_ids"] == greedy(target, chat(("user", "kite")))
+
+
+def test_a_seeded_run_under_auto_resumes_to_the_same_texts(target):
+    write_rows("hi", "kite", "a red kite a red", "hill")
+    arguments = [*MODELS, *FILES, "--seed", "0", "--max-new-tokens", "16", "--batch-size", "3"]
+    assert main(arguments) == 0
+    whole = results()
+    assert any(row["stats"]["drafted"] for row in whole)
+    keep_first_line()
+    assert main(arguments) == 0
+    assert [row["token_ids"] for row in results()] == [row["token_ids"] for row in whole]
 
 
 def test_a_resumed_run_has_the_same_draft_length_and_weights(target, capsys):
