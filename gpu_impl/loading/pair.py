@@ -1,5 +1,6 @@
 """A target and its draft: checked at once, and loaded when a method first needs them."""
 
+import copy
 import os
 from typing import Any
 
@@ -11,10 +12,12 @@ from mentored.gpu_impl.loading.placement import choose_device, parse_dtype
 from mentored.gpu_impl.loading.runners import load_runner
 from mentored.gpu_impl.loading.sources import Source, load_tokenizer
 from mentored.gpu_impl.loading.tokenizer import require_same_vocabulary
+from mentored.gpu_impl.models.formats import QUANTISED
+from mentored.gpu_impl.models.linear import NEEDS_NATIVE
 from mentored.gpu_impl.models.runner import Runner
 from mentored.spec.errors import MentoredError, shown
 
-LOOKUP = "lookup"
+LOOKUP, SELF = "lookup", "self"
 
 
 class Pair:
@@ -33,30 +36,66 @@ class Pair:
         self.target = Source(target, "target")
         self.device = choose_device(device, self.target)
         self.execution = Execution.on(self.device, compile)
-        is_lookup = draft is None or (isinstance(draft, str) and draft == LOOKUP)
-        self.draft = None if is_lookup else Source(draft, "draft")  # None for lookup
+        self._choose_draft(draft)
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(tokenizer)
         if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
             raise MentoredError(f"tokenizer must be one of transformers', not {shown(tokenizer)}")
         self.tokenizer = self.target.tokenizer() if tokenizer is None else tokenizer
-        if self.draft is not None:
-            require_same_vocabulary(self.tokenizer, self.draft.tokenizer())
+        self._check_draft()
         self.generation_config = self.target.generation_config()
-        self._runners: dict[tuple[str, torch.dtype | None], Runner[Any]] = {}
+        self._runners: dict[tuple[Source, torch.dtype | None], Runner[Any]] = {}
+
+    def with_draft(self, draft: object) -> "Pair":
+        """A pair with another draft, which shares this one's loaded target."""
+        self.target_runner()
+        other = copy.copy(self)
+        other._runners = {key: run for key, run in self._runners.items() if key[0] is self.target}
+        other._choose_draft(draft)
+        other._check_draft()
+        return other
 
     def target_runner(self) -> Runner[Any]:
         return self._runner(self.target, self.dtype)
 
     def draft_runner(self, quantised: bool = False) -> Runner[Any]:
-        """With `quantised`, in int8 where that is faster: it costs acceptance, never fidelity."""
         assert self.draft is not None
-        if quantised and choose_kernel(self.device) == "native":
-            return self._runner(self.draft, torch.int8)
-        return self._runner(self.draft, None if self.dtype == torch.int8 else self.dtype)
+        return self._runner(self.draft, self.draft_dtype(self.device, quantised))
+
+    def draft_dtype(self, device: torch.device, quantised: bool) -> torch.dtype | None:
+        """With `quantised`, int8 where that is faster: it costs acceptance, never fidelity."""
+        if self.drafts_itself:
+            return torch.int4
+        if quantised and choose_kernel(device) == "native":
+            return torch.int8
+        return None if self.dtype in QUANTISED else self.dtype
+
+    def _choose_draft(self, draft: object) -> None:
+        self.drafts_itself = isinstance(draft, str) and draft == SELF
+        self.draft = self._draft_source(draft)  # None for lookup
+
+    def _check_draft(self) -> None:
+        if self.draft is not None and not self.drafts_itself:
+            require_same_vocabulary(self.tokenizer, self.draft.tokenizer())
+
+    def _draft_source(self, draft: object) -> Source | None:
+        if draft is None or (isinstance(draft, str) and draft == LOOKUP):
+            return None
+        if not self.drafts_itself:
+            return Source(draft, "draft")
+        if choose_kernel(self.device) != "native":
+            raise MentoredError(f"the draft {SELF!r} runs on a CPU, and {NEEDS_NATIVE}")
+        if self.dtype == torch.int4:
+            raise MentoredError(
+                f"the draft {SELF!r} is the target in int4, so it cannot speed up dtype int4:"
+                f" use a smaller model, or {LOOKUP!r}"
+            )
+        source = copy.copy(self.target)
+        source.role = "draft"
+        return source
 
     def _runner(self, source: Source, dtype: torch.dtype | None) -> Runner[Any]:
-        key = source.role, dtype
+        key = source, dtype
         if key not in self._runners:
             with torch.inference_mode():
                 self._runners[key] = load_runner(source, self.device, dtype, self.execution)

@@ -4,10 +4,11 @@ import psutil
 import torch
 
 from mentored.gpu_impl.loading.sources import Source
+from mentored.gpu_impl.models.formats import bytes_per_weight
 from mentored.gpu_impl.models.linear import Packer
 from mentored.spec.errors import MentoredError, shown, unknown
 
-DTYPES = ("float32", "bfloat16", "float16", "int8")
+DTYPES = ("float32", "bfloat16", "float16", "int8", "int4")
 _ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _GIGABYTE = 1e9
 _GPU_HEADROOM = 0.85  # the rest is for the cache and activations
@@ -44,8 +45,12 @@ def fits_on_device(
     source: Source, packer: Packer, size: int, stored: torch.dtype, dtype: torch.dtype | None
 ) -> bool:
     """Whether one GPU holds the model. A CPU that cannot is an error now, not a kill later."""
-    held = packer.arithmetic if packer.kernel == "torch" else dtype or stored
-    width = held.itemsize if packer.kernel == "torch" else min(held.itemsize, stored.itemsize)
+    if packer.kernel == "native":
+        width = bytes_per_weight(dtype, stored)
+    elif packer.kernel == "fbgemm":
+        width = min((dtype or stored).itemsize, stored.itemsize)
+    else:
+        width = packer.arithmetic.itemsize
     needed = size * width / stored.itemsize
     if packer.device.type == "cuda":
         return needed <= _GPU_HEADROOM * torch.cuda.mem_get_info(packer.device)[0]

@@ -33,7 +33,7 @@ def load_runner(
     tensors = source.checkpoint if model is None else _tensors_of(model)
     stored, size = _measure(tensors)
     with memory_errors(f"the {source.role} did not fit; try a smaller model or dtype"):
-        packer = Packer(device, stored, dtype)
+        packer = Packer(device, stored, dtype, keep=model is None)
         fits = model is not None or fits_on_device(source, packer, size, stored, dtype)
         if fits and _is_stock(source) and families.is_supported(config, set(tensors)):
             weights = ModelWeights(config, tensors)

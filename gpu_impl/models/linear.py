@@ -1,19 +1,23 @@
 """The one place that chooses a kernel, and a precision, for a model's linear layers."""
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.backends.cpu.matrix import Arena, NativeLinear
+from mentored.gpu_impl.backends.cpu.matrix import Arena, Format, NativeLinear
 from mentored.gpu_impl.backends.fbgemm import fbgemm_linear
 from mentored.gpu_impl.backends.selection import choose_kernel, native_kernels
-from mentored.gpu_impl.models.costs import Cost, nominal_cost
+from mentored.gpu_impl.models import packing
+from mentored.gpu_impl.models.costs import Cost, native_cost, nominal_cost
+from mentored.gpu_impl.models.formats import QUANTISED, SIXTEEN_BITS, choose_format, exact_type
+from mentored.gpu_impl.models.quantised import Weight, as_floats
 from mentored.spec.errors import MentoredError
 
-_SIXTEEN_BITS = (torch.bfloat16, torch.float16)
-_QUANTISED_ROWS = 1024  # at a time, so that their float32 copy stays in the CPU's cache
+NEEDS_NATIVE = "needs the compiled CPU kernels: Linux, on x86 with AVX2 or on Arm, and gcc"
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
@@ -24,54 +28,66 @@ class Linear(Protocol):
 class Packer:
     """Makes the linear layers of one model, and keeps count of what a pass through them costs.
 
-    `dtype` is what the user asked the weights to be rounded to. Without it none is rounded, but
-    for bfloat16 weights below 2^-17 under fbgemm, which move by at most 2^-25.
+    `dtype` is what the user asked for, and `formats.py` says what our kernels make of it. Elsewhere
+    no weight is rounded unasked, but for bfloat16 weights below 2^-17 under fbgemm, which move by
+    at most 2^-25. With `keep`, quantised weights are kept on disk for the next start.
     """
 
-    def __init__(self, device: torch.device, stored: torch.dtype, dtype: torch.dtype | None):
-        self.device, self._dtype = device, dtype
+    def __init__(
+        self,
+        device: torch.device,
+        stored: torch.dtype,
+        dtype: torch.dtype | None,
+        keep: bool = False,
+    ) -> None:
+        self.device, self._dtype, self._keep = device, dtype, keep
         self.kernel = choose_kernel(device)
         self.native = native_kernels(device)
-        if dtype == torch.int8 and self.native is None:
-            raise MentoredError(
-                "dtype int8 needs the compiled CPU kernels: Linux on x86 with AVX2, and gcc"
-            )
-        self._dot = bool(dtype == torch.bfloat16 and self.native and self.native.has_bfloat16_dot())
-        # A CPU computes in float32, which is exact for any stored weight and no slower.
+        if dtype in QUANTISED and self.native is None:
+            raise MentoredError(f"dtype {str(dtype).removeprefix('torch.')} {NEEDS_NATIVE}")
+        # Between its products a CPU computes in float32, which is no slower.
         self.arithmetic = torch.float32 if device.type == "cpu" else dtype or stored
         self._arena = Arena()
         self._bytes = self._weights = self._plain_weights = 0
+        self._formats: Counter[Format] = Counter()  # the weights in each
 
-    def __call__(self, parts: list[Tensor], bias: Tensor | None = None) -> Linear:
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether any layer so far multiplies 16-bit integers."""
+        return any(form.group for form in self._formats)
+
+    def __call__(
+        self, parts: Sequence[Weight], bias: Tensor | None = None, vocabulary: bool = False
+    ) -> Linear:
         """One layer whose weight is `parts`, each [outputs, inputs], end to end."""
         if self.native is not None:
-            return self.pack_native(parts, bias)
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+            return self.pack_native(parts, bias, vocabulary)
+        weight = torch.cat([*map(as_floats, parts)]) if len(parts) > 1 else as_floats(parts[0])
         bias = None if bias is None else self.floats(bias)
-        if self.kernel == "fbgemm":
-            weight = self._narrowed(weight)
-            if weight.dtype in _SIXTEEN_BITS and float(weight.abs().max()) <= _FLOAT16_MAX:
-                self._count(weight)
-                return fbgemm_linear(weight.float(), bias)
-        elif self._dtype in _SIXTEEN_BITS:
+        if self._dtype in SIXTEEN_BITS:
             weight = weight.to(self._dtype)
+        if self.kernel == "fbgemm":
+            weight = weight.detach().cpu()
+            weight = weight.to(exact_type(weight))
+            if weight.dtype in SIXTEEN_BITS and float(weight.abs().max()) <= _FLOAT16_MAX:
+                self._count(weight.nbytes, weight.numel())
+                return fbgemm_linear(weight.float(), bias)
         weight = self.floats(weight)
-        self._count(weight)
+        self._count(weight.nbytes, weight.numel())
         self._plain_weights += weight.numel()
         return partial(torch.nn.functional.linear, weight=weight, bias=bias)
 
-    def pack_native(self, parts: list[Tensor], bias: Tensor | None = None) -> NativeLinear:
-        assert self.native is not None
-        scale = None
-        if self._dtype == torch.int8:
-            blocks = [_quantised(rows) for part in parts for rows in part.split(_QUANTISED_ROWS)]
-            parts, scale = [rows for rows, _ in blocks], torch.cat([steps for _, steps in blocks])
-        else:
-            parts = [self._narrowed(part) for part in parts]
-        for part in parts:
-            self._count(part)
-        bias = None if bias is None else self.floats(bias)
-        return NativeLinear(self.native, self._arena, parts, bias, scale, self._dot)
+    def pack_native(
+        self, parts: Sequence[Weight], bias: Tensor | None = None, vocabulary: bool = False
+    ) -> NativeLinear:
+        layer = self._packed(parts, bias, vocabulary)
+        self._count(layer.blocks.nbytes, layer.outputs * layer.inputs)
+        self._formats[layer.format] += layer.outputs * layer.inputs
+        return layer
+
+    def pack_embedding(self, weight: Weight) -> NativeLinear:
+        """A pass reads only a few of its rows, so it costs nothing."""
+        return self._packed([weight], None, vocabulary=True)
 
     def floats(self, values: Tensor) -> Tensor:
         """`values` on the device, in the type of its arithmetic."""
@@ -79,38 +95,29 @@ class Packer:
 
     def cost(self, overhead: float) -> Cost:
         """Of a pass through every layer made so far."""
-        kind = "torch" if 2 * self._plain_weights > self._weights else self.kernel
-        return nominal_cost(
-            self.device, "native dot" if self._dot else kind, self._bytes, self._weights, overhead
-        )
+        if self._formats:
+            return native_cost(self._bytes, self._formats, overhead)
+        kind = "fbgemm" if 2 * self._plain_weights < self._weights else "torch"
+        return nominal_cost(self.device, kind, self._bytes, self._weights, overhead)
 
     def describe(self) -> str:
-        bits = round(8 * self._bytes / max(self._weights, 1))
-        inputs = torch.bfloat16 if self._dot else self.arithmetic
-        return f"{self.kernel}, {bits}-bit weights, {str(inputs).removeprefix('torch.')} inputs"
+        bits = 8 * self._bytes / max(self._weights, 1)
+        weights, inputs = f"{bits:.0f}-bit weights", str(self.arithmetic).removeprefix("torch.")
+        for form, _ in self._formats.most_common(1):
+            weights, inputs = f"{form.name} weights", "int16" if form.group else inputs
+        return f"{self.kernel}, {weights}, {inputs} inputs"
 
-    def _narrowed(self, weight: Tensor) -> Tensor:
-        """`weight` as the user asked for it, or else in the fewest bits that hold it exactly."""
-        weight = weight.detach().cpu()
-        if self._dtype in _SIXTEEN_BITS:
-            return weight.to(self._dtype)
-        if weight.dtype in _SIXTEEN_BITS:
-            return weight
-        for dtype in _SIXTEEN_BITS:
-            if all(
-                torch.equal(part.to(dtype).to(part.dtype), part) for part in (weight[0], weight)
-            ):
-                return weight.to(dtype)
-        return weight.float()
+    def _packed(
+        self, parts: Sequence[Weight], bias: Tensor | None, vocabulary: bool
+    ) -> NativeLinear:
+        assert self.native is not None
+        here = [part.detach().cpu() if isinstance(part, Tensor) else part for part in parts]
+        form, sizes = choose_format(here, self._dtype, vocabulary), [len(part) for part in here]
+        bias = None if bias is None else self.floats(bias)
+        layer = NativeLinear(self.native, self._arena, form, sizes, here[0].shape[1], bias)
+        packing.fill(layer, here, self._dtype, self._keep)
+        return layer
 
-    def _count(self, weight: Tensor) -> None:
-        self._bytes += weight.nbytes
-        self._weights += weight.numel()
-
-
-def _quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row in int8, and the size of its step."""
-    weight = weight.detach().to("cpu", torch.float32, copy=True)
-    largest = torch.maximum(weight.amax(1), -weight.amin(1))
-    steps = (largest / 127).clamp(min=torch.finfo(torch.float32).tiny)
-    return weight.div_(steps[:, None]).round_().to(torch.int8), steps
+    def _count(self, size: int, weights: int) -> None:
+        self._bytes += size
+        self._weights += weights

@@ -1,4 +1,4 @@
-"""The Llama family on an x86 CPU: a whole pass is one call into C."""
+"""The tuned families on a CPU: a whole pass is one call into C."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -7,16 +7,14 @@ from itertools import accumulate
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from mentored.gpu_impl.backends.cpu import library
-from mentored.gpu_impl.backends.cpu.matrix import round_up
+from mentored.gpu_impl.backends.cpu import header, library
 from mentored.gpu_impl.models.kv_cache import SlotRow, SlotRunner
 from mentored.gpu_impl.models.linear import Packer
 from mentored.gpu_impl.models.runner import ModelInfo, Scores, Wanted, wanted_places
-from mentored.gpu_impl.models.weights import ModelWeights, Projection
+from mentored.gpu_impl.models.weights import ModelWeights
 
-_CALL_SECONDS = 3e-4
+_CALL_SECONDS = 5e-4
 _LAYER_SECONDS = 3e-5
 
 
@@ -27,32 +25,43 @@ class NativeRunner(SlotRunner):
         self._kernels, self._packer = packer.native, packer
         self._shape = shape = weights.shape
         self._owned: list[object] = []  # C holds only addresses
-        self._embedding = weights.embedding().to("cpu", copy=True)
-        self._head = packer.pack_native([self._embedding if weights.tied else weights.head()])
-        self._layers = (library.Layer * len(shape.windows))()
-        for index, window in enumerate(shape.windows):
-            self._layers[index] = self._layer(weights, index)
-            self._layers[index].window = window
+        self._head = packer.pack_native([weights.head()], vocabulary=True)
+        self._embedding = self._head if weights.tied else packer.pack_embedding(weights.embedding())
+        rotaries = list(dict.fromkeys(shape.rotaries))
+        self._rotaries = (header.Rotary * len(rotaries))()
+        for index, rotary in enumerate(rotaries):
+            frequencies = self._vector(torch.tensor(rotary.frequencies, dtype=torch.float32))
+            self._rotaries[index] = header.Rotary(
+                frequencies=frequencies, count=len(rotary.frequencies), scale=rotary.scale
+            )
+        self._layers = (header.Layer * len(shape.windows))()
+        for index, (window, rotary) in enumerate(zip(shape.windows, shape.rotaries, strict=True)):
+            self._layers[index] = header.Layer(
+                **self._addresses(weights, index), window=window, rotary=rotaries.index(rotary)
+            )
             progress()
-        self._model = library.Llama(
+        self._model = header.Model(
             layers=ctypes.addressof(self._layers),
+            rotaries=ctypes.addressof(self._rotaries),
             head=self._head.address,
             norm=self._vector(weights.final_norm()),
-            frequencies=self._vector(weights.frequencies),
             layer_count=len(self._layers),
+            rotary_count=len(rotaries),
             hidden=shape.hidden,
-            intermediate=shape.intermediate,
             heads=shape.heads,
             kv_heads=shape.kv_heads,
             head_size=shape.head_size,
+            activation=header.CONSTANTS[shape.activation.upper()],
+            narrow_cache=packer.rounds_inputs,
             epsilon=shape.epsilon,
-            rotary_scale=weights.rotary_scale,
+            query_scale=shape.query_scale,
+            attention_cap=shape.attention_cap,
         )
         self._caches = [self._new_cache(0) for _ in shape.windows]
         cost = packer.cost(_CALL_SECONDS + _LAYER_SECONDS * len(self._layers))
         self.info = ModelInfo(
             shape.vocabulary,
-            weights.context,
+            shape.context,
             shape.hidden,
             packer.device,
             cost,
@@ -69,59 +78,58 @@ class NativeRunner(SlotRunner):
         wanted: Wanted = "all",
         hidden: bool = False,
     ) -> Scores:
-        width = tokens.shape[1]
+        shape, width = self._shape, tokens.shape[1]
         if not any(counts) or not all(0 <= count <= width for count in counts):
             raise IndexError(f"counts {counts} do not fit {width} tokens")
+        new = tokens.flatten()
+        if min(counts) < width:
+            new = tokens[torch.arange(width) < torch.tensor(counts)[:, None]]
+        x = self._embedding.rows(new)
+        if shape.embedding_scale != 1:
+            x *= shape.embedding_scale
         filled = self.kv_cache.used
         where = self.kv_cache.grow(rows, counts)
         if self.kv_cache.used > self._model.capacity:
             self._grow_caches(filled)
-        new = tokens.flatten()
-        if min(counts) < width:
-            new = tokens[torch.arange(width) < torch.tensor(counts)[:, None]]
-        x = self._embedding.index_select(0, new).float()
         starts = np.array([0, *accumulate(counts[:-1])])
         places = np.array(wanted_places(counts, width, wanted), np.int64)
         picks, order = np.unique(
             np.minimum(starts[:, None] + places, len(x) - 1), return_inverse=True
         )
-        states = x.new_empty(len(picks), self._shape.hidden)
+        states = x.new_empty(len(picks), shape.hidden)
         logits = x.new_empty(len(picks), self._head.matrix.outputs)
-        batch = (library.Row * len(rows))(
+        batch = (header.Row * len(rows))(
             *(
-                library.Row(slots.ctypes.data, length, count)
+                header.Row(slots.ctypes.data, length, count)
                 for slots, length, count in zip(*where, strict=True)
             )
         )
-        status = self._kernels.llama(
+        status = self._kernels.forward(
             *(ctypes.addressof(self._model), batch, len(rows), x.data_ptr()),
             *(picks.ctypes.data, len(picks), states.data_ptr(), logits.data_ptr()),
             torch.get_num_threads(),
         )
         library.check(status)
+        if shape.logit_cap:
+            logits.div_(shape.logit_cap).tanh_().mul_(shape.logit_cap)
 
         def by_row(values: Tensor) -> Tensor:
             if len(picks) < order.size:
                 values = values.index_select(0, torch.from_numpy(order.ravel()))
             return torch.unflatten(values, 0, places.shape)
 
-        return Scores(
-            by_row(logits[:, : self._shape.vocabulary]), by_row(states) if hidden else None
-        )
+        return Scores(by_row(logits[:, : shape.vocabulary]), by_row(states) if hidden else None)
 
-    def _layer(self, weights: ModelWeights, index: int) -> library.Layer:
-        shape = self._shape
-        out, gate_up = weights.out(index), weights.gate_up(index)
-        out = out._replace(parts=[_padded(part, 1, shape.head_size) for part in out.parts])
-        gate_up = Projection(
-            [_padded(part, 0, shape.intermediate) for part in gate_up.parts],
-            None if gate_up.bias is None else _padded(gate_up.bias, 0, shape.intermediate),
-        )
-        projections = weights.qkv(index), out, gate_up, weights.down(index)
-        matrices = [self._packer.pack_native(*projection) for projection in projections]
-        self._owned += matrices
-        norms = map(self._vector, weights.norms(index))
-        return library.Layer(*(matrix.address for matrix in matrices), *norms)
+    def _addresses(self, weights: ModelWeights, layer: int) -> dict[str, int]:
+        """Of a layer's matrices and norms, by their names in `api.h`."""
+        addresses = {}
+        for name in ("qkv", "out", "gate_up", "down"):
+            self._owned.append(matrix := self._packer.pack_native(*getattr(weights, name)(layer)))
+            addresses[name] = matrix.address
+        for name, norm in weights.layer_norms(layer)._asdict().items():
+            if norm is not None:
+                addresses[name] = self._vector(norm)
+        return addresses
 
     def _vector(self, values: Tensor) -> int:
         self._owned.append(copy := self._packer.floats(values).clone())
@@ -129,8 +137,8 @@ class NativeRunner(SlotRunner):
 
     def _new_cache(self, capacity: int) -> Tensor:
         # Left empty, so that slots take no memory until they are written.
-        size = 2, self._shape.kv_heads, capacity, round_up(self._shape.head_size, 16)
-        return torch.empty(size, dtype=torch.float32)
+        entry = self._kernels.entry_bytes(ctypes.addressof(self._model))
+        return torch.empty(2, self._shape.kv_heads, capacity, entry, dtype=torch.uint8)
 
     def _grow_caches(self, filled: int) -> None:
         capacity = self.kv_cache.capacity()
@@ -141,11 +149,3 @@ class NativeRunner(SlotRunner):
             self._caches[index] = new
             self._layers[index].cache = new.data_ptr()
         self._model.capacity = capacity
-
-
-def _padded(values: Tensor, axis: int, size: int) -> Tensor:
-    """Pad each run of `size` entries along `axis` with zeros, up to whole vectors."""
-    if size % 16 == 0:
-        return values
-    runs = values.movedim(axis, -1).unflatten(-1, (-1, size))
-    return pad(runs, (0, -size % 16)).flatten(-2).movedim(-1, axis)

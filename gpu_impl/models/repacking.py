@@ -16,13 +16,13 @@ _LAYER_SECONDS = 4e-4  # what transformers spends in Python
 
 
 class _Packed(nn.Module):
-    def __init__(self, layer: Any, packer: Packer) -> None:
+    def __init__(self, layer: Any, packer: Packer, is_head: bool) -> None:
         super().__init__()
         self._transposed = isinstance(layer, Conv1D)
         weight = layer.weight.T if self._transposed else layer.weight
         self.out_features, self.in_features = weight.shape
         self.bias = None if layer.bias is None else packer.floats(layer.bias)
-        self._apply_weights = packer([weight], layer.bias)
+        self._apply_weights = packer([weight], layer.bias, vocabulary=is_head)
         self._source = None if isinstance(self._apply_weights, NativeLinear) else weight.detach()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -32,7 +32,10 @@ class _Packed(nn.Module):
     def weight(self) -> Tensor:
         """For the few models that read a layer's weight instead of calling the layer."""
         packed: Any = self._apply_weights
-        weight: Tensor = packed.unpacked() if self._source is None else self._source.float()
+        if self._source is None:
+            weight: Tensor = packed.rows(torch.arange(self.out_features))
+        else:
+            weight = self._source.float()
         return weight.T if self._transposed else weight
 
 
@@ -55,10 +58,11 @@ def prepared(model: Any, packer: Packer) -> tuple[Any, Cost, str]:
     customised = is_customised(model)
     packs = not customised and packer.kernel != "torch"
     if packs:
+        head = twin.get_output_embeddings()
         for parent in list(twin.modules()):
             for name, layer in list(parent.named_children()):
                 if type(layer) in (nn.Linear, Conv1D):
-                    setattr(parent, name, _Packed(layer, packer))
+                    setattr(parent, name, _Packed(layer, packer, layer is head))
     if not customised:
         _convert(twin, packer)
     if packs:

@@ -20,7 +20,7 @@ PATHS = [
     pytest.param("cuda", marks=pytest.mark.cuda),
 ]
 _KERNELS = {"native": "native", "fbgemm": "fbgemm", "torch": "torch", "static": "torch"}
-AVX2 = ("-mavx2", "-mfma", "-mf16c")
+AVX2 = library.INSTRUCTION_SETS["avx2"]
 # Whether the kernels build is never asked: C that does not compile must fail, not skip.
 _CAN_COMPILE = library.instruction_flags() and shutil.which(os.environ.get("CC") or "cc")
 _NO_COMPILER = "needs Linux, a supported CPU and a C compiler"

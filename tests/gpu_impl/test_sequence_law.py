@@ -8,11 +8,12 @@ from scipy.stats import binom
 
 from mentored import Decoder
 from mentored.gpu_impl.drafters import automatic
+from mentored.gpu_impl.loading.pair import Pair
 from mentored.gpu_impl.methods import acceptance
 from mentored.gpu_impl.models.kv_cache import SlotRow
 from mentored.gpu_impl.verification import verifiers
 from mentored.reference import sequence_law
-from tests.gpu_impl.paths import PATHS, take
+from tests.gpu_impl.paths import PATHS, needs_native, take
 from tests.gpu_impl.toys import FALSE_ALARM, exact_model, fit, sample, tiny
 
 PROMPT = [0, 1, 2, 0, 1]
@@ -59,6 +60,36 @@ def law(draft, target, rule, length=LENGTH, **options):
 def test_every_path_follows_the_oracle(target, draft, path, rule, monkeypatch):
     decoder = Decoder(target, draft, rule, draft_length=2, device=take(path, monkeypatch))
     assert fit(sample(decoder, PROMPT, LENGTH, 1000), law(draft, target, rule)) > FALSE_ALARM
+
+
+def as_held(model, dtype):
+    """The model for the oracle, as our kernels compute it afresh for each prefix."""
+    runner = Pair(model, None, device="cpu", dtype=dtype).target_runner()
+
+    def process(ids, logits):
+        return runner.extend([runner.admit()], ids, [ids.shape[1]], "last").logits[0].double()
+
+    return exact_model(model, PROMPT, process)
+
+
+@needs_native
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8", "int4"])
+def test_every_integer_format_follows_the_oracle(target, draft, dtype):
+    decoder = Decoder(target, draft, "odds=3", draft_length=2, device="cpu", dtype=dtype)
+    models = as_held(draft, None if "int" in dtype else dtype), as_held(target, dtype)
+    expected = sequence_law(*models, "odds=3", 2, LENGTH)
+    assert fit(sample(decoder, PROMPT, LENGTH, 1000), expected) > FALSE_ALARM
+
+
+@needs_native
+@pytest.mark.parametrize("rule", ["lossless", "odds=3"])
+def test_a_target_that_drafts_for_itself_follows_the_oracle(target, rule):
+    decoder = Decoder(target, "self", rule, draft_length=2, device="cpu")
+    counts, copy = sample(decoder, PROMPT, LENGTH, 1000), as_held(target, "int4")
+    expected = sequence_law(copy, exact_model(target, PROMPT), rule, 2, LENGTH)
+    assert fit(counts, expected) > FALSE_ALARM
+    if rule == "lossless":  # the copy is far enough from the target for the test to tell
+        assert fit(counts, sequence_law(copy, copy, rule, 2, LENGTH)) < FALSE_ALARM
 
 
 @pytest.mark.parametrize("rule", LOSSY)

@@ -1,1 +1,1 @@
-"""C kernels for x86 CPUs, compiled on first use where there is a compiler."""
+"""C kernels for x86 and Arm CPUs, compiled on first use where there is a compiler."""

@@ -1,81 +1,69 @@
 """Compile the C kernels for this CPU, once, and load them."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import tempfile
 import threading
 import warnings
-from ctypes import c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 
 import torch
 
-_SOURCES = Path(__file__).parent / "csrc"
+from mentored.gpu_impl.backends.cpu import disk, header
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+INSTRUCTION_SETS = {
+    "avx512-vnni": (*_AVX512, "-mavx512vnni"),
+    "avx512": _AVX512,
+    "avx2-vnni": (*_AVX2, "-mavxvnni"),
+    "avx2": _AVX2,
+    "neon": ("-march=armv8-a",),
+}
+# With OpenMP's runtime already loaded by torch, the kernels share torch's threads.
+OPTIONS = ("-O2", "-fopenmp", "-ffp-contract=off", "-fno-math-errno")
+
 _COMPILE_SECONDS = 600
 _BUILDING = threading.Lock()
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
+class _BuildError(Exception):
+    pass
 
 
-class Matrix(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "weights scale bias") + _fields(c_int64, "format inputs outputs")
-
-
-class Layer(ctypes.Structure):
-    _fields_ = _fields(
-        c_void_p, "qkv out gate_up down attention_norm mlp_norm query_norm key_norm cache"
-    ) + _fields(c_int64, "window")
-
-
-class Llama(ctypes.Structure):
-    _fields_ = (
-        _fields(c_void_p, "layers head norm frequencies")
-        + _fields(c_int64, "layer_count hidden intermediate heads kv_heads head_size capacity")
-        + _fields(c_double, "epsilon rotary_scale")
-    )
-
-
-class Row(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "slots") + _fields(c_int64, "length count")
+@cache
+def runnable() -> list[str]:
+    """The instruction sets that this CPU has, the fastest first."""
+    if platform.system() != "Linux":
+        return []
+    if platform.machine() == "aarch64":
+        return ["neon"]
+    level, features = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities()
+    present = {
+        "avx512-vnni": level == "AVX512" and features.get("avx512_vnni"),
+        "avx512": level == "AVX512",
+        "avx2-vnni": level in ("AVX2", "AVX512") and features.get("avx_vnni"),
+        "avx2": level in ("AVX2", "AVX512"),
+    }
+    return [name for name, has in present.items() if has]
 
 
 def instruction_flags() -> tuple[str, ...] | None:
     """Compiler flags for the instructions that this CPU has, or None if it has too few."""
-    if platform.system() != "Linux" or platform.machine() != "x86_64":
-        return None
-    level = torch.backends.cpu.get_cpu_capability()
-    if level not in ("AVX2", "AVX512"):
-        return None
-    flags = ["-mavx2", "-mfma", "-mf16c"]
-    if level == "AVX512":
-        flags += ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-        if torch.cpu.get_capabilities().get("avx512_bf16"):
-            flags.append("-mavx512bf16")
-    return tuple(flags)
+    return INSTRUCTION_SETS[runnable()[0]] if runnable() else None
 
 
-@cache
 def load(flags: tuple[str, ...]) -> ctypes.CDLL | None:
-    """The kernels built with `flags`, or None if they cannot be built here."""
-    # With OpenMP's runtime already loaded by torch, the kernels share torch's threads.
-    options = ["-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off", *flags]
-    digest = hashlib.sha256(repr((options, platform.libc_ver())).encode())
-    for source in sorted(_SOURCES.glob("*.[ch]")):
-        digest.update(source.read_bytes())
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "mentored"
-    kept = folder / f"kernels-{digest.hexdigest()[:16]}.so"
+    """The kernels built with `flags`. If they cannot be built here: a warning, once, and None."""
     with _BUILDING:
-        try:
-            return _declared(ctypes.CDLL(str(kept)))
-        except OSError:
-            return _build(options, kept)
+        return _load(flags)
 
 
 def build_ahead() -> None:
@@ -90,33 +78,56 @@ def check(status: int) -> None:
         raise MemoryError
 
 
-def _build(options: list[str], kept: Path) -> ctypes.CDLL | None:
-    compiler = shutil.which(os.environ.get("CC") or "cc") or shutil.which("gcc")
-    if compiler is None:
-        return None
+@cache
+def sources_digest() -> str:
+    sources = sorted(header.SOURCES.rglob("*.[ch]"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+@cache
+def _load(flags: tuple[str, ...]) -> ctypes.CDLL | None:
+    named = os.environ.get("CC", "").strip()
+    key = repr((sources_digest(), OPTIONS, flags, named, platform.libc_ver()))
+    kept = disk.folder() / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    if disk.is_whole(kept):  # loading a truncated library is a bus error
+        with contextlib.suppress(OSError):
+            return header.declare(ctypes.CDLL(str(kept)))
     try:
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        parent = kept.parent if os.access(kept.parent, os.W_OK) else None
-    except OSError:
-        parent = None  # a read-only home: build again in each process
-    try:
-        with tempfile.TemporaryDirectory(dir=parent) as scratch:
-            built = Path(scratch) / kept.name
-            command = [compiler, *options, str(_SOURCES / "kernels.c"), "-o", str(built), "-lm"]
-            subprocess.run(command, check=True, capture_output=True, timeout=_COMPILE_SECONDS)
-            library = _declared(ctypes.CDLL(str(built)))
-            if parent is not None:
-                built.replace(kept)
-            return library
-    except (OSError, subprocess.SubprocessError) as error:
-        warnings.warn(f"using torch's slower kernels, as ours did not build: {error}", stacklevel=2)
+        return _build(named or shutil.which("cc") or "gcc", flags, kept)
+    except (_BuildError, OSError, ValueError, subprocess.SubprocessError) as error:
+        if "-mavxvnni" in flags and "vnni" in str(error):  # gcc before 11
+            return _load(_AVX2)
+        loss = "decoding on the CPU is slower, and has no int8 or int4"
+        warnings.warn(f"{loss}, as our kernels did not build: {error}", stacklevel=2)
         return None
 
 
-def _declared(library: ctypes.CDLL) -> ctypes.CDLL:
-    pointer, size = c_void_p, c_int64
-    library.pack.argtypes = [pointer, pointer, size, size, c_int, c_int]
-    library.clamp_to_odds.argtypes = [pointer, pointer, size, size, pointer, pointer, c_int]
-    library.linear.argtypes = [pointer, pointer, size, size, pointer, c_int]
-    library.llama.argtypes = [*[pointer] * 2, size, *[pointer] * 2, size, *[pointer] * 2, c_int]
-    return library
+def _build(compiler: str, flags: tuple[str, ...], kept: Path) -> ctypes.CDLL:
+    words = shlex.split(compiler)
+    if shutil.which(words[0]) is None:
+        raise _BuildError(f"there is no C compiler {words[0]!r}. Install gcc, or name one in CC")
+    with tempfile.TemporaryDirectory() as scratch:
+        built, source = Path(scratch) / kept.name, header.SOURCES / "kernels.c"
+        command = [
+            *words,
+            *OPTIONS,
+            *flags,
+            "-shared",
+            "-fPIC",
+            str(source),
+            "-o",
+            str(built),
+            "-lm",
+        ]
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_SECONDS
+        )
+        if done.returncode:
+            lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+            first = next((line for line in lines if "error" in line), lines[0])
+            raise _BuildError(f"{compiler} said: {first[:300]}")
+        disk.write(kept, built.read_bytes())
+        try:
+            return header.declare(ctypes.CDLL(str(built)))
+        except OSError:  # nothing in the temporary folder may run
+            return header.declare(ctypes.CDLL(str(kept)))

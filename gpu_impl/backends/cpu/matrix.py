@@ -1,24 +1,30 @@
-"""Weights packed for the C kernels. `matmul.h` describes the layout."""
+"""Weights packed for the C kernels. `csrc/formats.h` describes the layout."""
 
 import contextlib
 import ctypes
 import mmap
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from mentored.gpu_impl.backends.cpu import library
+from mentored.gpu_impl.backends.cpu import header, library
 
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
-_BFLOAT16_DOT = 4
-_CHUNK = 32
-_STREAMS = 4
+PANEL, BLOCK = header.CONSTANTS["PANEL"], header.CONSTANTS["BLOCK"]
 _ARENA_BYTES = 1 << 27
 
 
 def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
+
+
+class Format(NamedTuple):
+    name: str
+    coding: str  # one of those in api.h
+    group: int = 0  # inputs that share a scale. With none, the arithmetic is float32
+    offsets: bool = False
+    half_scales: bool = False  # float16, as in a GGUF file, and not bfloat16
 
 
 class Arena:
@@ -27,8 +33,7 @@ class Arena:
     def __init__(self) -> None:
         self._left = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, count: int, dtype: torch.dtype) -> Tensor:
-        size = count * dtype.itemsize
+    def take(self, size: int) -> Tensor:
         if len(self._left) < size:
             try:
                 memory = mmap.mmap(-1, max(size, _ARENA_BYTES), flags=mmap.MAP_PRIVATE)
@@ -38,60 +43,69 @@ class Arena:
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._left = torch.frombuffer(memory, dtype=torch.uint8)
         taken, self._left = self._left[:size], self._left[size:]
-        return taken.view(dtype)
+        return taken
 
 
 class NativeLinear:
-    """x·Wᵀ·scale + bias in float32, W being `parts` end to end.
-
-    With `dot`, x is first rounded to bfloat16, which doubles the speed of the arithmetic.
-    """
+    """x·Wᵀ + bias in float32. W is made of parts with `sizes` outputs, which `pack` fills in."""
 
     def __init__(
         self,
         kernels: ctypes.CDLL,
         arena: Arena,
-        parts: list[Tensor],
-        bias: Tensor | None,
-        scale: Tensor | None = None,
-        dot: bool = False,
+        form: Format,
+        sizes: list[int],
+        inputs: int,
+        bias: Tensor | None = None,
     ) -> None:
-        self._kernels = kernels
-        self.outputs, self.inputs = sum(map(len, parts)), parts[0].shape[1]
-        lanes = kernels.lanes()
-        outputs, inputs = round_up(self.outputs, lanes * _STREAMS), round_up(self.inputs, _CHUNK)
-        regular = all(len(part) % lanes == 0 and part.dtype == parts[0].dtype for part in parts)
-        if not regular or (outputs, inputs) != (self.outputs, self.inputs):
-            parts = [pad(torch.cat(parts), (0, inputs - self.inputs, 0, outputs - self.outputs))]
-        form = _BFLOAT16_DOT if dot else _FORMATS[parts[0].dtype]
-        unit = torch.int32 if parts[0].dtype == torch.bfloat16 else parts[0].dtype
-        parts = [part.contiguous().view(unit) for part in parts]
-        width = parts[0].shape[1]
-        self._panels = arena.take(outputs * width, unit).view(-1, width, lanes)
-        rooms = self._panels.split([len(part) // lanes for part in parts])
-        for part, room in zip(parts, rooms, strict=True):
-            sizes = len(room), width, unit.itemsize, torch.get_num_threads()
-            kernels.pack(room.data_ptr(), part.data_ptr(), *sizes)
-        self._scale = torch.ones(outputs, dtype=torch.float32)
+        self._kernels, self.format, self.inputs = kernels, form, inputs
+        *self.starts, outputs = [0, *accumulate(round_up(size, PANEL) for size in sizes)]
+        self._spans = [slice(at, at + size) for at, size in zip(self.starts, sizes, strict=True)]
+        self.outputs = sum(sizes)
         self._bias = torch.zeros(outputs, dtype=torch.float32)
-        if scale is not None:
-            self._scale[: self.outputs] = scale
         if bias is not None:
-            self._bias[: self.outputs] = bias
-        pointers = (tensor.data_ptr() for tensor in (self._panels, self._scale, self._bias))
-        self.matrix = library.Matrix(*pointers, form, inputs, outputs)
+            for span, part in zip(self._spans, bias.split(sizes), strict=True):
+                self._bias[span] = part
+        self.matrix = header.Matrix(
+            bias=self._bias.data_ptr(),
+            inputs=inputs,
+            outputs=outputs,
+            coding=header.CONSTANTS[form.coding],
+            groups=form.group and BLOCK // form.group,
+            offsets=form.offsets,
+            half_scales=form.half_scales,
+        )
         self.address = ctypes.addressof(self.matrix)
+        blocks = outputs // PANEL * round_up(inputs, BLOCK) // BLOCK
+        self.blocks = arena.take(blocks * kernels.block_bytes(self.address))
+        self.matrix.blocks = self.blocks.data_ptr()
+
+    def pack(
+        self, first: int, rows: Tensor, scales: Tensor | None = None, offsets: Tensor | None = None
+    ) -> None:
+        """Round `rows` into the outputs from `first`. With `scales`, they are codes already."""
+        assert first % PANEL == 0
+        assert rows.shape[1] == self.inputs
+        assert first + len(rows) <= self.matrix.outputs
+        held = [None if x is None else x.float().contiguous() for x in (rows, scales, offsets)]
+        values, *grid = (None if x is None else x.data_ptr() for x in held)
+        self._kernels.pack(self.address, first, values, len(rows), *grid, torch.get_num_threads())
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.inputs).float().contiguous()
         y = rows.new_empty(len(rows), self.matrix.outputs)
         if len(rows):
-            arguments = rows.data_ptr(), self.inputs, len(rows), y.data_ptr()
-            library.check(self._kernels.linear(self.address, *arguments, torch.get_num_threads()))
-        return y[:, : self.outputs].contiguous().view(*x.shape[:-1], self.outputs)
+            arguments = rows.data_ptr(), len(rows), y.data_ptr(), torch.get_num_threads()
+            library.check(self._kernels.linear(self.address, *arguments))
+        if self.outputs < self.matrix.outputs:
+            y = torch.cat([y[:, span] for span in self._spans], 1)
+        return y.view(*x.shape[:-1], self.outputs)
 
-    def unpacked(self) -> Tensor:
-        """The weight [outputs, inputs] in float32."""
-        weight = self._panels.transpose(1, 2).flatten(0, 1).contiguous()
-        weight = weight.view(torch.bfloat16) if weight.dtype == torch.int32 else weight
-        return (weight.float() * self._scale[:, None])[: self.outputs, : self.inputs]
+    def rows(self, outputs: Tensor) -> Tensor:
+        """The weights [outputs, inputs] in float32, of a matrix of one part."""
+        ids = outputs.to(torch.int64).contiguous().numpy()
+        if len(ids) and not 0 <= ids.min() <= ids.max() < self.outputs:
+            raise IndexError(f"an id is not between 0 and {self.outputs - 1}")
+        weights = torch.empty(len(ids), self.inputs, dtype=torch.float32)
+        self._kernels.unpack(self.address, ids.ctypes.data, len(ids), weights.data_ptr())
+        return weights

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from mentored.gpu_impl.backends.graphs import Execution
-from mentored.gpu_impl.backends.selection import choose_kernel
 from mentored.gpu_impl.loading.pair import Pair
 from mentored.gpu_impl.loading.placement import choose_device
 from mentored.gpu_impl.loading.runners import load_runner
@@ -124,9 +123,7 @@ def _placement(
         device = choose_device(asked, pair.target)
     elif device.type == "cuda":
         device = torch.device("cuda", (device.index + 1) % torch.cuda.device_count())
-    if auto and choose_kernel(device) == "native":
-        return device, torch.int8
-    return device, None if pair.dtype == torch.int8 else pair.dtype
+    return device, pair.draft_dtype(device, quantised=auto)
 
 
 def _serve(pair: Pair, draft: Source, auto: bool, options: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import cache
 
 import pytest
 import torch
@@ -10,11 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mentored import MentoredError
 from mentored.gpu_impl.backends import selection
 from mentored.gpu_impl.backends.cpu import library
-from mentored.gpu_impl.backends.cpu.matrix import Arena, NativeLinear
 from mentored.gpu_impl.loading.pair import Pair
 from mentored.gpu_impl.models.general_runner import GeneralRunner
 from mentored.gpu_impl.models.linear import Packer
-from tests.gpu_impl.paths import AVX2, PATHS, needs_native, take
+from tests.gpu_impl.paths import PATHS, needs_native, take
 from tests.gpu_impl.toys import saved, tiny
 
 CPU = torch.device("cpu")
@@ -97,38 +97,21 @@ def test_other_models_take_the_general_runner(family, options, path, monkeypatch
 
 @pytest.mark.parametrize("path", ["native", "fbgemm", "general"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sharded_16_bit_checkpoints_run_in_float32(path, dtype, monkeypatch, tmp_path):
+def test_sharded_16_bit_checkpoints_can_run_in_float32(path, dtype, monkeypatch, tmp_path):
     model = tiny("qwen2", VOCABULARY, tie_word_embeddings=True).to(dtype)
     model.save_pretrained(tmp_path, max_shard_size="10KB")
-    runner = runner_of(tmp_path, take(path, monkeypatch))
+    runner = runner_of(tmp_path, take(path, monkeypatch), "float32")
     exercise(runner, AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
 
 
 @needs_native
+@pytest.mark.parametrize("instructions", library.runnable()[1:])
 @pytest.mark.parametrize(("family", "options"), TUNED)
-def test_the_avx2_build(family, options, monkeypatch):
-    monkeypatch.setattr(library, "instruction_flags", lambda: AVX2)
+def test_the_builds_for_older_cpus(family, options, instructions, monkeypatch):
+    flags = library.INSTRUCTION_SETS[instructions]
+    monkeypatch.setattr(library, "instruction_flags", lambda: flags)
     model = tiny(family, VOCABULARY, **options)
     exercise(runner_of(model), model)
-
-
-@needs_native
-@pytest.mark.parametrize("flags", [AVX2, None])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8, "dot"])
-def test_packed_products(dtype, flags):
-    kernels, dot = library.load(flags or library.instruction_flags()), dtype == "dot"
-    if dot and not kernels.has_bfloat16_dot():
-        pytest.skip("needs avx512_bf16")
-    torch.manual_seed(0)
-    for sizes, inputs in (([1], 1), ([70, 3], 45), ([64, 128], 96)):
-        parts = [(torch.randn(n, inputs) * 9).to(torch.bfloat16 if dot else dtype) for n in sizes]
-        weight, bias, x = torch.cat(parts).float(), torch.randn(sum(sizes)), torch.randn(27, inputs)
-        layer = NativeLinear(kernels, Arena(), parts, bias, dot=dot)
-        expected = (x.bfloat16().float() if dot else x) @ weight.T + bias
-        torch.testing.assert_close(layer(x), expected, atol=1e-3, rtol=0)
-        assert torch.equal(layer.unpacked(), weight)
-        for rows in range(27):  # a row's result is the same, bit for bit, in any batch
-            assert torch.equal(layer(x[:rows]), layer(x)[:rows])
 
 
 @pytest.mark.parametrize("path", ["native", "torch"])
@@ -167,13 +150,15 @@ def test_weights_that_float16_cannot_hold_are_not_rounded(kernel, value, monkeyp
     assert layer(torch.ones(1, 1)).tolist() == [[1.0, value]]
 
 
+@needs_native
 def test_kernels_fall_back_one_by_one(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))  # no compiler
     monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    monkeypatch.setattr(library, "_load", cache(library._load.__wrapped__))
     has_fbgemm = "fbgemm" in torch.backends.quantized.supported_engines
-    assert selection.choose_kernel(CPU) == ("fbgemm" if has_fbgemm else "torch")
+    with pytest.warns(UserWarning, match="slower.*no C compiler"):
+        assert selection.choose_kernel(CPU) == ("fbgemm" if has_fbgemm else "torch")
     with pytest.raises(MentoredError, match="int8 needs"):
         runner_of(tiny(), dtype="int8")
     monkeypatch.setattr(torch.ops.quantized, "linear_prepack_fp16", torch.ops.aten.relu)
@@ -216,7 +201,7 @@ def test_real_smollm2_logits_are_within_1e_3_of_transformers(path, monkeypatch):
     chat = [{"role": "user", "content": "Why is the sky blue? Answer in one sentence."}]
     ids = AutoTokenizer.from_pretrained(name).apply_chat_template(chat)["input_ids"]
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    runner = runner_of(name, take(path, monkeypatch), "float32" if path == "cuda" else None)
+    runner = runner_of(name, take(path, monkeypatch), "float32")
     assert not isinstance(runner, GeneralRunner)
     expected = model(torch.tensor([ids])).logits[0]
     torch.testing.assert_close(logits_of(runner, ids), expected, atol=1e-3, rtol=0)

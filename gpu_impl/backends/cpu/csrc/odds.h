@@ -1,7 +1,6 @@
 // The odds rule of verification/rules/odds.py, with each step of the search fused into one pass.
 #pragma once
-#include <math.h>
-
+#include "api.h"
 #include "simd.h"
 
 #define SECANT_STEPS 12
@@ -9,10 +8,14 @@
 #define TOLERANCE 4e-7
 
 typedef double doubles __attribute__((vector_size(8 * LANES)));
+typedef union {
+    float value;
+    int32_t bits;
+} Bits;
 
 INLINE floats clamp_lanes(floats p, floats q, float floor, float odds) {
     floats lowest = q * floor;
-    return SIMD(min_ps)(SIMD(max_ps)(p, lowest), lowest * odds);
+    return min_ps(max_ps(p, lowest), lowest * odds);
 }
 
 // Write clamp(p, floor·q, floor·odds·q) to `pi`, and return its sum.
@@ -32,7 +35,7 @@ static double clamp_row(const float *p, const float *q, int64_t size, float floo
 
 // The float with as many floats between it and `low` as between it and `high`.
 INLINE float halfway(float low, float high) {
-    union { float value; int32_t bits; } a = {low}, b = {high};
+    Bits a = {low}, b = {high};
     a.bits += (b.bits - a.bits) >> 1;
     return a.value;
 }
@@ -54,4 +57,12 @@ static void solve_odds(const float *p, const float *q, int64_t size, float odds,
     int64_t i = 0;
     for (; i + LANES <= size; i += LANES) AT(pi + i) /= total;
     for (; i < size; i++) pi[i] /= total;
+}
+
+int64_t clamp_to_odds(const float *draft, const float *target, const float *odds, float *pi,
+                      int64_t rows, int64_t size, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (rows > 1)
+    for (int64_t row = 0; row < rows; row++)
+        solve_odds(draft + row * size, target + row * size, size, odds[row], pi + row * size);
+    return 0;
 }

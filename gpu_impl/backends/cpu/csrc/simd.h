@@ -1,60 +1,80 @@
-// One vector type and a few operations on it, for AVX-512 and AVX2.
+// Vector types, and the operations on them. What a processor does its own way is in arch/:
+//
+//   VECTORS, ROWS    the largest tile of sums that its registers hold
+//   splat, fma_ps, min_ps, max_ps, max_lanes, nearest
+//   add_product      sum + a·b, with the sum kept in its register
+//   add_dot          likewise, for each lane's two products of 16-bit integers
+//   fold             the sums of neighbouring lanes: a's, and then b's
+//   look_up          each byte, below 16, replaced by that entry of a table
+//   multiply_bytes   for each 16 bits, the two products of an unsigned and a signed byte, added
+//   load_shorts, load_halves, store_halves; relax, for a thread that waits
 #pragma once
-#include <immintrin.h>
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define VECTOR(bytes) __attribute__((vector_size(bytes), aligned(1), may_alias))
 
-#ifdef __AVX512F__
+#if defined __AVX512F__
 #define LANES 16
-#define SIMD(name) _mm512_##name
-#else
+#elif defined __AVX2__
 #define LANES 8
-#define SIMD(name) _mm256_##name
+#else
+#define LANES 4
 #endif
 
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float floats VECTOR(4 * LANES);
+typedef int32_t ints VECTOR(4 * LANES);
+typedef uint32_t uints VECTOR(4 * LANES);
+typedef int16_t shorts VECTOR(4 * LANES);
+typedef uint16_t ushorts VECTOR(4 * LANES);
+typedef int16_t narrow_ints VECTOR(2 * LANES);
+
+#if defined __AVX512F__
+#include "arch/avx512.h"
+#elif defined __AVX2__
+#include "arch/avx2.h"
+#else
+#include "arch/neon.h"
+#endif
 
 #define AT(pointer) (*(floats *)(pointer))
-#define splat SIMD(set1_ps)
-#define fma_ps SIMD(fmadd_ps)
 
 INLINE int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-#ifdef __AVX512F__
-INLINE floats load_halves(const char *p) { return _mm512_cvtph_ps(_mm256_loadu_si256((void *)p)); }
-INLINE floats load_bytes(const char *p) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)p)));
+INLINE floats to_floats(ints v) { return __builtin_convertvector(v, floats); }
+INLINE floats absolute(floats v) { return (floats)((ints)v & 0x7fffffff); }
+INLINE floats where(ints test, floats a, floats b) {
+    return (floats)((test & (ints)a) | (~test & (ints)b));
 }
-INLINE float sum_lanes(floats v) { return _mm512_reduce_add_ps(v); }
-INLINE floats add_product(floats sum, floats a, floats b) { return fma_ps(a, b, sum); }
-#else
-INLINE floats load_halves(const char *p) { return _mm256_cvtph_ps(_mm_loadu_si128((void *)p)); }
-INLINE floats load_bytes(const char *p) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)p)));
+
+INLINE void store_shorts(void *p, ints v) {
+    *(narrow_ints *)p = __builtin_convertvector(v, narrow_ints);
 }
+
 INLINE float sum_lanes(floats v) {
-    __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
-    half += _mm_movehl_ps(half, half);
-    return half[0] + half[1];
+    UNROLLED for (int n = LANES; n > 1; n /= 2) v = fold(v, v);
+    return v[0];
 }
-// Left to choose the instruction, gcc moves sums among the 16 registers until some spill.
-INLINE floats add_product(floats sum, floats a, floats b) {
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-    return sum;
+
+// The greatest magnitude among n values, n being whole vectors.
+INLINE float peak_of(const float *x, int64_t n) {
+    floats peak = splat(0);
+    for (int64_t i = 0; i < n; i += LANES) peak = max_ps(peak, absolute(AT(x + i)));
+    return max_lanes(peak);
 }
-#endif
 
 // e^x = 2^n e^r with |r| <= ln(2)/2, to float32's precision. NaN stays NaN.
 INLINE floats exp_lanes(floats x) {
-    x = SIMD(min_ps)(splat(88), SIMD(max_ps)(splat(-80), x));
-    ints n = (ints)SIMD(cvtps_epi32)(x * 1.44269504f);
-    floats whole = __builtin_convertvector(n, floats);
+    x = min_ps(splat(88), max_ps(splat(-80), x));
+    ints n = nearest(x * 1.44269504f);
+    floats whole = to_floats(n);
     floats r = fma_ps(whole, splat(2.12194440e-4f), fma_ps(whole, splat(-0.693359375f), x));
     static const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
     floats series = splat(1 / 5040.f);
-    for (int i = 0; i < 7; i++) series = fma_ps(series, r, splat(taylor[i]));
-    return series * (floats)((n + 127) << 23);
+    UNROLLED for (int i = 0; i < 7; i++) series = fma_ps(series, r, splat(taylor[i]));
+    return series * (floats)(((uints)n + 127) << 23);
 }

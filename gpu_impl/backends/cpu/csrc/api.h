@@ -1,0 +1,79 @@
+// What the library offers. header.py reads this file too, so it keeps to plain declarations.
+// A function that returns a status gives 0 for success and 1 when memory runs out.
+#pragma once
+#include <stdint.h>
+
+// A matrix is packed in panels of PANEL outputs, and a panel in blocks of BLOCK inputs.
+enum { PANEL = 64, BLOCK = 64 };
+enum { FLOAT32, BFLOAT16, FLOAT16, INT16, FLOAT12, INT8, INT4 };
+enum { SILU, GELU_TANH };
+enum { KL, REVERSE_KL, HELLINGER, CHI2, REVERSE_CHI2, TV2, AMARI };
+
+typedef struct {
+    char *blocks;
+    const float *bias;
+    int64_t inputs, outputs;  // outputs are padded to whole panels
+    int64_t coding;
+    int64_t groups;       // of inputs in a block that share a scale; 0 for floats
+    int64_t offsets;      // whether a group has an offset too
+    int64_t half_scales;  // whether both are float16, and not bfloat16
+} Matrix;
+
+typedef struct {
+    const float *frequencies;
+    int64_t count;
+    double scale;
+} Rotary;
+
+typedef struct {
+    const Matrix *qkv, *out, *gate_up, *down;  // each part of a fused matrix starts a panel
+    const float *before_attention, *before_mlp;
+    const float *query, *key, *after_attention, *after_mlp;  // norms that may be null
+    char *cache;     // [key or value][head][slot][entry]
+    int64_t window;  // 0 for none
+    int64_t rotary;  // an index
+} Layer;
+
+typedef struct {
+    const Layer *layers;
+    const Rotary *rotaries;
+    const Matrix *head;
+    const float *norm;
+    int64_t layer_count, rotary_count, hidden, heads, kv_heads, head_size, activation;
+    int64_t capacity, narrow_cache;
+    double epsilon, query_scale, attention_cap;
+} Model;
+
+// One row of a batch: `count` new tokens that end a sequence of `length`.
+typedef struct {
+    const int32_t *slots;
+    int64_t length, count;
+} Row;
+
+int64_t block_bytes(const Matrix *m);
+int64_t entry_bytes(const Model *model);
+
+// Quantise rows[count][inputs] into the outputs from `first`, which starts a panel. If `scales`
+// [count][groups of a row] is given, the rows hold codes already. `offsets` may be null.
+void pack(const Matrix *m, int64_t first, const float *rows, int64_t count, const float *scales,
+          const float *offsets, int64_t threads);
+
+// rows[count][inputs] = the weights of the listed outputs.
+void unpack(const Matrix *m, const int64_t *outputs, int64_t count, float *rows);
+
+// y[rows][outputs] = x[rows][inputs]·Wᵀ + bias.
+int64_t linear(const Matrix *m, const float *x, int64_t rows, float *y, int64_t threads);
+
+// Run the rows' new tokens, whose embeddings are x[token][hidden], through the model.
+// The `wanted` tokens listed in `picks` get hidden[wanted][hidden] and logits[wanted][outputs].
+int64_t forward(const Model *model, const Row *rows, int64_t row_count, const float *x,
+                const int64_t *picks, int64_t wanted, float *hidden, float *logits,
+                int64_t threads);
+
+// The rules. Laws are [rows][size], and each row has its own value.
+int64_t clamp_to_odds(const float *draft, const float *target, const float *odds, float *pi,
+                      int64_t rows, int64_t size, int64_t threads);
+int64_t clamp_moving(const float *draft, const float *target, const float *masses, float *pi,
+                     int64_t rows, int64_t size, int64_t threads);
+int64_t clamp_within(const float *draft, const float *target, const float *budgets, float *pi,
+                     int64_t rows, int64_t size, int64_t threads, int64_t divergence, double alpha);

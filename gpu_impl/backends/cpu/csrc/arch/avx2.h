@@ -1,0 +1,52 @@
+// AVX2, with VNNI where there is one. simd.h says what each operation does.
+#pragma once
+#include <immintrin.h>
+
+#define VECTORS 2
+#define ROWS 6
+
+#define splat _mm256_set1_ps
+#define fma_ps _mm256_fmadd_ps
+#define min_ps _mm256_min_ps
+#define max_ps _mm256_max_ps
+#define relax _mm_pause
+
+INLINE float max_lanes(floats v) {
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return _mm_max_ss(half, _mm_movehdup_ps(half))[0];
+}
+
+INLINE ints nearest(floats v) { return (ints)_mm256_cvtps_epi32(v); }
+
+// Left to choose the instruction, gcc moves sums among the 16 registers until some spill.
+INLINE floats add_product(floats sum, floats a, floats b) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
+INLINE ints add_dot(ints sum, shorts a, shorts b) {
+#ifdef __AVXVNNI__
+    __asm__ volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+    __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+#endif
+    return sum;
+}
+
+INLINE floats fold(floats a, floats b) {
+    return (floats)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xd8);
+}
+
+INLINE shorts look_up(const int8_t *table, ushorts indices) {
+    const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (shorts)_mm256_shuffle_epi8(entries, (__m256i)indices);
+}
+
+INLINE shorts multiply_bytes(ushorts a, shorts b) {
+    return (shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
+
+INLINE ints load_shorts(const void *p) { return (ints)_mm256_cvtepi16_epi32(_mm_loadu_si128(p)); }
+INLINE floats load_halves(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE void store_halves(void *p, floats v) { _mm_storeu_si128(p, _mm256_cvtps_ph(v, 0)); }

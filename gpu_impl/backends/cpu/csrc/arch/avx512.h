@@ -1,0 +1,45 @@
+// AVX-512, with VNNI where there is one. simd.h says what each operation does.
+#pragma once
+#include <immintrin.h>
+
+#define VECTORS 4
+#define ROWS 6
+
+#define splat _mm512_set1_ps
+#define fma_ps _mm512_fmadd_ps
+#define min_ps _mm512_min_ps
+#define max_ps _mm512_max_ps
+#define max_lanes _mm512_reduce_max_ps
+#define relax _mm_pause
+
+INLINE ints nearest(floats v) { return (ints)_mm512_cvtps_epi32(v); }
+INLINE floats add_product(floats sum, floats a, floats b) { return fma_ps(a, b, sum); }
+
+// Left to choose the instruction, gcc moves sums among the registers until some spill.
+INLINE ints add_dot(ints sum, shorts a, shorts b) {
+#ifdef __AVX512VNNI__
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+    __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)a, (__m512i)b)));
+#endif
+    return sum;
+}
+
+INLINE floats fold(floats a, floats b) {
+    const ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return _mm512_permutex2var_ps(a, (__m512i)even, b) +
+           _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+}
+
+INLINE shorts look_up(const int8_t *table, ushorts indices) {
+    const __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (shorts)_mm512_shuffle_epi8(entries, (__m512i)indices);
+}
+
+INLINE shorts multiply_bytes(ushorts a, shorts b) {
+    return (shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+}
+
+INLINE ints load_shorts(const void *p) { return (ints)_mm512_cvtepi16_epi32(_mm256_loadu_si256(p)); }
+INLINE floats load_halves(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE void store_halves(void *p, floats v) { _mm256_storeu_si256(p, _mm512_cvtps_ph(v, 0)); }

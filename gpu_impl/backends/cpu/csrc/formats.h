@@ -1,0 +1,114 @@
+// How a block of weights, PANEL outputs by BLOCK inputs, lies in memory. It is the same on every CPU.
+//
+// Floats are [input][output]. An integer coding begins with a 16-bit scale for each output of each
+// group, and perhaps an offset: a weight is code · scale + offset. Then come the codes, RUN inputs at
+// a time. A run is a few lines, in which each output has 32 bits: the low half for even inputs and
+// the high half for odd ones. So it decodes to four pairs of int16, ready for `add_dot`.
+//
+// FLOAT12 holds the int16 codes of bfloat16 weights in 12 bits. Under a scale that is a power of
+// two they have only 8 significant bits, so each is a byte times one of ±1, ±2 … ±64.
+#pragma once
+#include "api.h"
+#include "simd.h"
+
+#define RUN 8
+#define PAIRS (RUN / 2)
+#define LINE (4 * PANEL)  // bytes
+
+// No block of codes, of weights or of inputs, has a Euclidean norm over this, but for rounding. By
+// Cauchy–Schwarz no sum of their products then reaches 2^31, which is 46,340².
+#define MOST_NORM 46000.f
+
+static const int8_t POWERS[16] = {0, 1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64};
+
+INLINE int is_float(int coding) { return coding <= FLOAT16; }
+
+INLINE int bits_of(int coding) {
+    static const int bits[] = {[FLOAT32] = 32, [BFLOAT16] = 16, [FLOAT16] = 16, [INT16] = 16,
+                               [FLOAT12] = 12, [INT8] = 8,      [INT4] = 4};
+    return bits[coding];
+}
+
+INLINE int64_t run_bytes(int coding) { return PANEL * RUN * bits_of(coding) / 8; }
+INLINE int64_t scales_at(const Matrix *m, int64_t group) { return group * (1 + m->offsets) * 2 * PANEL; }
+INLINE int64_t offsets_at(const Matrix *m, int64_t group) { return scales_at(m, group) + 2 * PANEL; }
+INLINE int64_t codes_at(const Matrix *m) { return scales_at(m, m->groups); }
+INLINE int64_t blocks_of(const Matrix *m) { return (m->inputs + BLOCK - 1) / BLOCK; }
+
+int64_t block_bytes(const Matrix *m) { return codes_at(m) + BLOCK / RUN * run_bytes(m->coding); }
+
+INLINE char *block_at(const Matrix *m, int64_t panel, int64_t block) {
+    return m->blocks + (panel * blocks_of(m) + block) * block_bytes(m);
+}
+
+// LANES floats, from the `index`th of those at p.
+INLINE floats load_floats(const char *p, int64_t index, int coding) {
+    if (coding == FLOAT32) return AT(p + 4 * index);
+    if (coding == FLOAT16) return load_halves(p + 2 * index);
+    return (floats)((uints)load_shorts(p + 2 * index) << 16);
+}
+
+INLINE void store_floats(char *p, int64_t index, int coding, floats v) {
+    if (coding == FLOAT32) AT(p + 4 * index) = v;
+    else if (coding == FLOAT16) store_halves(p + 2 * index, v);
+    else store_shorts(p + 2 * index, (ints)(((uints)v + 0x8000) >> 16));
+}
+
+INLINE floats load_scales(const Matrix *m, const char *p, int64_t output) {
+    return m->half_scales ? load_floats(p, output, FLOAT16) : load_floats(p, output, BFLOAT16);
+}
+
+// Where FLOAT12's third line keeps the power of a pair: in the same byte as its other line does.
+INLINE int power_shift(int pair) { return 8 * (pair % 2) + 4 * (pair / 2); }
+
+// One pair of codes for each of the LANES outputs whose part of a run starts at p.
+INLINE shorts decode(const char *p, int pair, int coding) {
+    if (coding == FLOAT12) {
+        const ushorts powers = *(const ushorts *)(p + 2 * LINE) >> 4 * (pair / 2);
+        const uint16_t mask = pair % 2 ? 0x0f00 : 0x000f;
+        return multiply_bytes(*(const ushorts *)(p + pair / 2 * LINE), look_up(POWERS, powers & mask));
+    }
+    const int bits = bits_of(coding), fields = 16 / bits;
+    const ushorts line = *(const ushorts *)(p + pair / fields * LINE);
+    return (shorts)(line << (16 - bits - pair % fields * bits)) >> (16 - bits);
+}
+
+// Add the codes of one of a run's inputs to lines that began as zeros.
+INLINE void encode(char *p, int input, ints codes, int coding) {
+    const int pair = input / 2, half = 16 * (input % 2);
+    const int bits = coding == FLOAT12 ? 8 : bits_of(coding), fields = 16 / bits;
+    if (coding == FLOAT12) {
+        const floats size = absolute(to_floats(codes));
+        const ints shift = ((ints)max_ps(size, splat(128)) >> 23) - (127 + 7);
+        const uints power = (uints)((1 + shift + (8 & (codes < 0))) & 15);
+        *(uints *)(p + 2 * LINE) |= power << (half + power_shift(pair));
+        codes = nearest(size) >> shift;
+    }
+    *(uints *)(p + pair / fields * LINE) |= ((uints)codes & ((1 << bits) - 1)) << (half + pair % fields * bits);
+}
+
+// The weights of one output in one block.
+INLINE void unpack_block(const Matrix *m, const char *block, int64_t output, float *weights, int coding) {
+    const int64_t lane = output % LANES, first = output - lane;
+    if (is_float(coding)) {
+        for (int k = 0; k < BLOCK; k++) weights[k] = load_floats(block, k * PANEL + first, coding)[lane];
+        return;
+    }
+    for (int k = 0; k < BLOCK; k += RUN) {
+        const int64_t group = k * m->groups / BLOCK;
+        const float scale = load_scales(m, block + scales_at(m, group), first)[lane];
+        const float offset = m->offsets ? load_scales(m, block + offsets_at(m, group), first)[lane] : 0;
+        const char *run = block + codes_at(m) + k / RUN * run_bytes(coding) + 4 * first;
+        for (int i = 0; i < RUN; i++) weights[k + i] = decode(run, i / 2, coding)[2 * lane + i % 2] * scale + offset;
+    }
+}
+
+void unpack(const Matrix *m, const int64_t *outputs, int64_t count, float *rows) {
+    for (int64_t row = 0; row < count; row++)
+        for (int64_t k = 0; k < m->inputs; k += BLOCK) {
+            float weights[BLOCK];
+            const char *block = block_at(m, outputs[row] / PANEL, k / BLOCK);
+            unpack_block(m, block, outputs[row] % PANEL, weights, m->coding);
+            memcpy(rows + row * m->inputs + k, weights, sizeof(float) * least(BLOCK, m->inputs - k));
+        }
+}

@@ -1,0 +1,91 @@
+"""The C products against plain torch, in every format and on every instruction set of this CPU."""
+
+import pytest
+import torch
+
+from mentored.gpu_impl.backends.cpu import library
+from mentored.gpu_impl.backends.cpu.matrix import Arena, NativeLinear
+from mentored.gpu_impl.models import packing
+from mentored.gpu_impl.models.formats import FORMATS
+from tests.gpu_impl.paths import needs_native
+
+pytestmark = needs_native
+# The root mean square of a format's rounding, over that of normal weights.
+ROUNDING = {"INT16": 3e-4, "FLOAT12": 1e-4, "INT8": 0.007, "INT4": 0.088}
+INTEGERS = [name for name, form in FORMATS.items() if form.group]
+
+
+@pytest.fixture(params=library.runnable())
+def kernels(request):
+    return library.load(library.INSTRUCTION_SETS[request.param])
+
+
+def packed(kernels, name, parts, bias=None):
+    sizes, inputs = [len(part) for part in parts], parts[0].shape[1]
+    layer = NativeLinear(kernels, Arena(), FORMATS[name], sizes, inputs, bias)
+    packing.fill(layer, parts, None, keep=False)
+    return layer
+
+
+def held(kernels, name, weight):
+    return packed(kernels, name, [weight]).rows(torch.arange(len(weight)))
+
+
+def assert_product(layer, x, weight, bias=0.0):
+    """Rounding an input to 16 bits moves it by 1e-5 of its block's norm, at most."""
+    error = layer(x).double() - (x.double() @ weight.double().T + bias)
+    sizes = x.double().norm(dim=1)[:, None] * weight.double().norm(dim=1)
+    assert (error.abs() <= (1e-4 if layer.format.group else 1e-6) * sizes + 1e-6).all()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_products_on_odd_shapes(kernels, name):
+    torch.manual_seed(0)
+    for sizes, inputs in (([1], 1), ([70, 3], 45), ([64, 129], 200)):
+        parts = [torch.randn(size, inputs).bfloat16() for size in sizes]
+        bias, x = torch.randn(sum(sizes)), torch.randn(203, inputs)
+        layer = packed(kernels, name, parts, bias)
+        assert_product(layer, x, torch.cat([held(kernels, name, part) for part in parts]), bias)
+        whole = layer(x)
+        for rows in (*range(27), 97):  # a row's result is the same, bit for bit, in any batch
+            assert torch.equal(layer(x[:rows]), whole[:rows])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_rounds_as_little_as_its_bits_allow(kernels, name):
+    torch.manual_seed(0)
+    weight = torch.randn(70, 300).bfloat16().float()
+    error = (held(kernels, name, weight) - weight).norm() / weight.norm()
+    assert error <= ROUNDING.get(FORMATS[name].coding, 1e-9)
+
+
+@pytest.mark.parametrize("name", INTEGERS)
+def test_no_sum_overflows(kernels, name):
+    """A sum is greatest when an input is a multiple of the weights."""
+    torch.manual_seed(0)
+    signs = torch.randn(64, 128).sign()
+    counts = (torch.arange(128) % 64 <= torch.arange(64)[:, None]).float()
+    for size in torch.linspace(1, 2, 9):  # scales are powers of two, so try a whole octave
+        weight = torch.cat((counts, -counts, counts * signs)) * size
+        exact = held(kernels, name, weight)
+        for scale in (1.0, -1e30, 1e-20):
+            assert_product(packed(kernels, name, [weight]), exact * scale, exact)
+
+
+@pytest.mark.parametrize("name", INTEGERS)
+def test_an_outlier_costs_only_its_own_block_any_precision(kernels, name):
+    torch.manual_seed(0)
+    weight, x = torch.randn(5, 256).bfloat16(), torch.randn(3, 256)
+    weight[:, :64] = 0
+    quiet, layer = x.clone(), packed(kernels, name, [weight])
+    x[:, 7] = 1e6
+    assert torch.equal(layer(x), layer(quiet))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_number_that_is_not_finite_shows_and_stays_in_its_row(kernels, name, value):
+    weight, x = torch.ones(3, 70), torch.ones(2, 70)
+    weight[1, 66] = x[0, 5] = value
+    finite = packed(kernels, name, [weight])(x).isfinite()
+    assert finite.tolist() == [[False, False, False], [True, False, True]]
