@@ -4,7 +4,6 @@ import argparse
 from typing import Any
 
 from mentored.cli import decoding
-from mentored.spec.errors import MentoredError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,8 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def settings(args: argparse.Namespace) -> dict[str, Any]:
     """The sampling settings, checked before gigabytes are loaded."""
-    if decoding.model_names(args)[1] == "lookup":
-        raise MentoredError("this compares two models, so it cannot use lookup: give a --draft")
     decoding.check_sampling(args, least_tokens=1)
     names = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "raw"
     return {name: getattr(args, name) for name in names}

@@ -71,5 +71,9 @@ def _row(rule: str, tally: Tensor, trained: Tensor) -> dict[str, object]:
         measures["head_gain"].add(heads[_REWARD] - own[_REWARD])
     row: dict[str, object] = {"rule": rule}
     for name, ratios in measures.items():
-        row |= ratios.estimate().fields(name)
+        estimate = ratios.estimate()
+        # Texts that all scored alike say nothing of how far the mean may be off.
+        if name != "acceptance" and estimate.interval == (estimate.value, estimate.value):
+            estimate = estimate._replace(interval=None)
+        row |= estimate.fields(name)
     return row

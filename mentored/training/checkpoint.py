@@ -1,19 +1,40 @@
 """A training run's state, in one file that is replaced whole after every step."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import safetensors.torch
+from filelock import lock_descriptor
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mentored.files.atomic import write_bytes
+from mentored.files.atomic import make_folder, write_bytes
 from mentored.gpu_impl.engine import HEAD_DESCRIPTION, HEAD_WEIGHTS, read_tensors
 from mentored.spec.errors import MentoredError, shown
 
 VERSION = 1
 NAME = "checkpoint.safetensors"
+LOCK = "train.lock"
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`. The system drops the lock however the process ends."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    path = make_folder(folder) / LOCK
+    with path.open("ab") as file:
+        with suppress(OSError):  # some network file systems have no locks
+            if not (lock_descriptor(file.fileno(), blocking=False) and path.exists()):
+                raise MentoredError(f"{folder} is in use by another run: choose another folder")
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # a folder stays once it holds anything
+                path.unlink()
+                for empty in made:
+                    empty.rmdir()
 
 
 class Checkpoint:

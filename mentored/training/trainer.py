@@ -67,6 +67,10 @@ class Trainer:
     def steps_done(self) -> int:
         return int(self.state["step"])
 
+    @property
+    def has_been_rewarded(self) -> bool:
+        return bool(self.state["baseline"] != 0)
+
     def head(self) -> Head:
         return self._folded(self.state["parameters"].clone())
 

@@ -64,7 +64,7 @@ def test_remembering_saves_work_and_changes_no_text(monkeypatch):
         scored.clear()
         found = []
         for choice in ({"rule": "lossless"}, {}, {"method": "plain"}, {"method": "smc"}):
-            engine = Engine(models, MethodConfig.parse(draft_length=3, **choice).build(models))
+            engine = Engine(models, MethodConfig.parse(draft_length=3, **choice))
             settings = engine.settings({"max_new_tokens": 12, "seed": 0})
             prompts = [1, 2, 3, 4], [1, 2, 3], [1, 2, 0, 0, 1], [1, 2, 3, 4]
             waiting = [engine.prepare(p, settings, index) for index, p in enumerate(prompts)]

@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 import sys
 
@@ -5,8 +6,8 @@ import pytest
 
 from mentored import Decoder
 from mentored.cli import main
-from mentored.gpu_impl.methods.diversed import WEIGHTS
-from mentored.training.checkpoint import NAME
+from mentored.gpu_impl.methods.diversed import DESCRIPTION, WEIGHTS
+from mentored.training.checkpoint import LOCK, NAME
 from tests.training.markov import (
     DRAFT,
     TARGET,
@@ -26,6 +27,10 @@ def reward(text, answer):
     if calls == int(os.environ.get("DIE_AT", 0)):
         os.kill(os.getpid(), signal.SIGKILL)
     return text.endswith(answer)
+def rival(text, answer):
+    from mentored.cli import main
+    assert main(os.environ["RIVAL"].split()) == 2
+    return 1
 def broken(text, answer):
     raise KeyError("oops")
 """
@@ -81,7 +86,7 @@ def test_a_killed_run_resumes_to_the_same_result(command, rewards, tmp_path, cap
         patch.setenv("DIE_AT", "45")
         killed = subprocess.run([sys.executable, "-m", "mentored", *command, cut], check=False)
     assert killed.returncode == -9
-    assert [file.name for file in cut.iterdir()] == [NAME]
+    assert {file.name for file in cut.iterdir()} == {NAME, LOCK}
     assert "--resume" in refusal(capsys, *command, cut)
     assert "seed was 0, and is now 1" in refusal(capsys, *command, cut, "--resume", "--seed", 1)
     assert as_json(capsys, *command, cut, "--resume") == expected | {"output": str(cut)}
@@ -96,6 +101,32 @@ def test_the_table(command, tmp_path, capsys):
     assert main([*command, "--steps", "1", "--held-out", "4", "--output", str(tmp_path / "h")]) == 0
     rules = [line.split()[0].partition("=")[0] for line in capsys.readouterr().out.splitlines()]
     assert rules == ["rule", "diversed", "ensemble", "lossless"]
+
+
+def test_a_second_run_on_the_folder_is_refused(command, rewards, tmp_path, capsys, monkeypatch):
+    command += ["--steps", "1", "--batch-size", "1", "--held-out", "0"]
+    command += ["--output", str(tmp_path / "head")]
+    monkeypatch.setenv("RIVAL", " ".join(command))  # it starts in the middle of the first step
+    assert main([*command, "--reward", f"{rewards}:rival"]) == 0
+    assert "in use by another run" in capsys.readouterr().err
+    assert {file.name for file in (tmp_path / "head").iterdir()} == {NAME, WEIGHTS, DESCRIPTION}
+
+
+def test_no_reward_at_all_is_a_warning_and_no_interval(command, tmp_path, capsys):
+    command += ["--steps", "3", "--held-out", "4", "--output"]
+    assert main([*command, str(tmp_path / "short"), "--max-new-tokens", "1"]) == 0
+    table, notes = capsys.readouterr()
+    assert notes.count("every reward so far is 0") == 1
+    assert "0.000 ±" not in table
+    assert main([*command, str(tmp_path / "whole")]) == 0
+    assert "every reward" not in capsys.readouterr().err
+
+
+def test_the_closing_hint_works_as_printed(command, tmp_path, capsys):
+    folder = tmp_path / "my head"
+    assert main([*command, "--steps", "1", "--held-out", "0", "--output", str(folder)]) == 0
+    _, *hint = shlex.split(capsys.readouterr().err.rpartition("Use it with: ")[2])
+    assert as_json(capsys, *hint, "--max-new-tokens", 2)["rule"] == f"diversed={folder}"
 
 
 @pytest.mark.parametrize(
@@ -116,8 +147,8 @@ def test_the_table(command, tmp_path, capsys):
 )
 def test_bad_flags_leave_nothing(command, rewards, tmp_path, capsys, flags, cause):
     flags = [flag.format(rewards) for flag in flags.split()]
-    assert cause in refusal(capsys, *command, "--output", tmp_path / "head", *flags)
-    assert not (tmp_path / "head").exists()
+    assert cause in refusal(capsys, *command, "--output", tmp_path / "new/head", *flags)
+    assert not (tmp_path / "new").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import itertools
 import json
+import os
+from contextlib import redirect_stdout
 from html.parser import HTMLParser
 
 import numpy as np
@@ -159,6 +161,15 @@ def test_nothing_drifts_with_one_token_allowed(models, tmp_path, capsys):
     result = as_json(capsys, "tune", *models, *flags, "--top-k", 1, "--report", tmp_path)
     assert {(row["kl"], row["nll"], row["nll_change"]) for row in result["rows"]} == {(0, 0, 0)}
     assert result["draft"]["nll"] is None
+
+
+def test_the_files_are_saved_though_stdout_is_closed(command, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    flags = ["--max-prompts", "2", "--max-new-tokens", "2", "--output", str(tmp_path / "p.json")]
+    with open(writer, "w") as closed, redirect_stdout(closed):
+        assert main([*command, *flags]) == 141
+    assert json.loads((tmp_path / "p.json").read_text())["rule"]
 
 
 def test_a_head_is_evaluated_like_any_rule(command, capsys, tmp_path):

@@ -6,6 +6,8 @@ ensemble of equal acceptance.
 
 import argparse
 import math
+import shlex
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from mentored.cli import decoding, prompt_files
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 _EPOCHS = 2
 _MOST_STEPS = 10**7  # float32 counts them
+_PATIENCE = 3  # steps without any reward before a warning
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,15 +58,30 @@ def run(args: argparse.Namespace) -> int:
     from mentored.files.atomic import check_writable_folder
 
     given = prompt_files.settings(args)
-    _check_numbers(args)
+    _check_flags(args)
     folder = check_writable_folder(args.output)
-    from mentored.training import examples
+    from mentored.training.examples import read_examples
 
-    rows, reward = examples.read_examples(args.input, _reward(args.reward))
-    training, held_out = examples.split(rows, args.held_out, args.seed)
+    rows, reward = read_examples(args.input, _reward(args.reward))
+    from mentored.training.checkpoint import claimed
+
+    with claimed(folder):
+        _train_and_test(args, given, rows, reward, folder)
+    return 0
+
+
+def _train_and_test(
+    args: argparse.Namespace,
+    given: dict[str, Any],
+    rows: list["PromptRow"],
+    reward: "Reward",
+    folder: "Path",
+) -> None:
     from mentored.gpu_impl.engine import MEMORY_ADVICE, Identity, memory_errors, models_of
+    from mentored.training import examples
     from mentored.training.checkpoint import Checkpoint
 
+    training, held_out = examples.split(rows, args.held_out, args.seed)
     pair = decoding.load_pair(args)
     recipe = "batch_size", "learning_rate", "acceptance_weight", "dtype"
     about = given | {name: getattr(args, name) for name in recipe}
@@ -76,14 +94,15 @@ def run(args: argparse.Namespace) -> int:
     with memory_errors(MEMORY_ADVICE):
         task = _task(pair, given, reward)
         tests = _encoded(task, held_out, args.input)
-        trainer = _train(args, task, _encoded(task, training, args.input), checkpoint, folder)
+        trainer = _train(args, task, _encoded(task, training, args.input), checkpoint)
         _save(folder, trainer, task, pair)
         table = _evaluate(task, tests, trainer, args.batch_size)
     _print(args, trainer.steps_done, reward.name, len(tests), table)
-    return 0
 
 
-def _check_numbers(args: argparse.Namespace) -> None:
+def _check_flags(args: argparse.Namespace) -> None:
+    if decoding.model_names(args)[1] == "lookup":
+        raise MentoredError("a head reads two models, so it cannot use lookup: give a --draft")
     whole_number(1 if args.steps is None else args.steps, "--steps", 1, _MOST_STEPS)
     whole_number(args.held_out or 0, "--held-out")
     real_number(args.acceptance_weight, "--acceptance-weight", most=1e12)
@@ -123,15 +142,10 @@ def _encoded(task: "Task", rows: list["PromptRow"], path: str) -> list["Example"
 
 
 def _train(
-    args: argparse.Namespace,
-    task: "Task",
-    examples: list["Example"],
-    checkpoint: "Checkpoint",
-    folder: "Path",
+    args: argparse.Namespace, task: "Task", examples: list["Example"], checkpoint: "Checkpoint"
 ) -> "Trainer":
     from tqdm import tqdm
 
-    from mentored.files.atomic import make_folder
     from mentored.training.trainer import Recipe, Trainer
 
     steps = args.steps or math.ceil(_EPOCHS * len(examples) / args.batch_size)
@@ -143,11 +157,16 @@ def _train(
     with tqdm(desc="Training", total=steps, initial=trainer.steps_done, disable=None) as bar:
         while trainer.steps_done < steps:
             batch = trainer.step()
-            make_folder(folder)
             checkpoint.save(trainer.state)
             means = {"reward": batch.rewards.mean(), "acceptance": batch.acceptance.mean()}
             bar.set_postfix({name: f"{mean:.2f}" for name, mean in means.items()}, refresh=False)
             bar.update()
+            if trainer.steps_done >= min(_PATIENCE, steps) and not trainer.has_been_rewarded:
+                warnings.warn(
+                    "every reward so far is 0, so the head has no good text to learn from. Check"
+                    " --reward, the answers, and that --max-new-tokens leaves room for them",
+                    stacklevel=1,
+                )
     return trainer
 
 
@@ -194,4 +213,15 @@ def _print(
         cells[0][-1] = ""
         print_table(["rule", "acceptance", "reward", "the head's gain"], cells)
         note(f"On {held_out} held-out prompts, with 95% intervals.")
-    note(f"The head is saved after {steps} steps. Use it with --rule diversed={args.output}")
+    note(f"The head is saved after {steps} steps. Use it with: {_usage(args)}")
+
+
+def _usage(args: argparse.Namespace) -> str:
+    """A command that decodes as training did."""
+    words = ["mentored", "generate", "--rule", f"diversed={args.output}"]
+    for name in ("target", "draft", "dtype", "temperature", "top_k", "top_p"):
+        if (value := getattr(args, name)) is not None:
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    if args.raw:
+        words.append("--raw")
+    return shlex.join([*words, "Your prompt"])

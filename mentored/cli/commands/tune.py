@@ -38,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from mentored.files.prompts import read_prompts
 
+    if decoding.model_names(args)[1] == "lookup":
+        raise MentoredError("this compares two models, so it cannot use lookup: give a --draft")
     given, limit = prompt_files.settings(args), _limit(args.limit)
     own = [parse_rule(rule) for rule in args.rule]
     whole_number(1 if args.max_prompts is None else args.max_prompts, "--max-prompts", least=1)
@@ -61,8 +63,10 @@ def run(args: argparse.Namespace) -> int:
         _, text, laws = survey.typical
         timed = costs.measure_costs(pair, given, text, laws, survey.rules)
         result = summary.summarise(survey, timed, limit, own)
-        _print(result, own, args.json)
-        _save(args, result, survey, pair)
+        try:  # before printing, since stdout may be closed
+            _save(args, result, survey, pair)
+        finally:
+            _print(result, own, args.json)
     return 0
 
 
