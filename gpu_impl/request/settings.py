@@ -148,6 +148,8 @@ class Settings:
         given = self.params
         temperature = DEFAULT_TEMPERATURE if given.temperature is None else given.temperature
         strengths = {name: getattr(given, name) or 0 for name in _WARPERS}
+        if temperature == 0 or given.do_sample is False:
+            del strengths["typical_p"]  # it alone can cut the likeliest token
         return Sampling(
             0 if given.do_sample is False else temperature,
             given.top_k or 0,
