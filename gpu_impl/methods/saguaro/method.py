@@ -1,10 +1,12 @@
 """The target's side: speculative decoding whose drafter is another process."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import count
+from typing import Any
 
 import torch
 
@@ -23,6 +25,7 @@ from mentored.gpu_impl.request.sequence import Sequence
 from mentored.spec.errors import MentoredError
 
 _LOADING_SECONDS = 1800
+_MOST_RESTARTS = 3  # in a row, with no draft between them
 # Settings that are code, or need a tokenizer.
 _STAYS_HERE = ("logits_processor", "continue_final_message")
 
@@ -37,30 +40,45 @@ class _Record:
 
 
 class WorkerDrafter(Drafter):
-    """Drafts nothing once the worker has failed. `process` is None under torchrun."""
+    """Drafts nothing while the worker is down. `process` is None under torchrun.
+
+    With `relaunch`, the next request after a failure starts a new worker, and does not wait for it.
+    """
 
     def __init__(
         self,
         process: WorkerProcess | None,
+        relaunch: Callable[[], WorkerProcess] | None,
         target: ModelInfo,
         terms: Terms,
         fallback: str,
         patience: float,
     ) -> None:
-        self.process, self._target, self._terms = process, target, terms
+        self.process, self._relaunch, self._target, self._terms = process, relaunch, target, terms
         self._fallback, self._patience = fallback, patience
         self.lookahead, self._handles = terms.length, count()
         self._records: dict[Sequence, _Record] = {}
         self._link_thread = LinkThread(Link.by_torchrun if process is None else process.connect)
-        self.is_alive = True
+        self._greeting: Future[Any] | None = None  # of a new worker that is still loading
+        self.is_alive, self._restarts = False, 0
         try:
-            self._hidden_size, self._cost = self._meet()
+            self._meet(lambda: self._link_thread.ask(Link.hear, _LOADING_SECONDS))
         except BaseException:
             self.close()
             raise
 
     def start(self, sequence: Sequence) -> None:
         self._records[sequence] = _Record(int(sequence.random.integers(2**63)))
+        is_down = not self.is_alive and self._greeting is None
+        if is_down and self._relaunch is not None and self._restarts < _MOST_RESTARTS:
+            self._restarts += 1
+            try:
+                self.process = self._relaunch()
+            except (MentoredError, OSError) as error:
+                self._give_up(str(error))
+                return
+            self._link_thread = LinkThread(self.process.connect)
+            self._greeting = self._link_thread.post(Link.hear)
 
     def prefill(self, sequence: Sequence) -> Prefill:
         record = self._records[sequence]
@@ -78,8 +96,16 @@ class WorkerDrafter(Drafter):
         return Prefill(0, 0, True)
 
     def propose(self, sequences: list[Sequence]) -> Proposal | None:
+        if self._greeting is not None and self._greeting.done():
+            greeting, self._greeting = self._greeting, None
+            try:
+                self._meet(greeting.result)
+            except MentoredError as error:
+                self._give_up(str(error))
         if not self.is_alive:
             return None
+        for sequence in sequences:
+            self.prefill(sequence)  # a new worker has not been told of it
         records = [self._records[sequence] for sequence in sequences]
         emitted = [s.ids[record.told :] for s, record in zip(sequences, records, strict=True)]
         handles = [record.handle for record in records]
@@ -94,14 +120,9 @@ class WorkerDrafter(Drafter):
         try:
             self._link_thread.ask(exchange, self._patience)
         except (RuntimeError, TimeoutError) as error:
-            cause = self._cause(error)
-            self.close()
-            warnings.warn(
-                f"the draft's process failed ({cause}); the target goes on alone, more slowly",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            self._give_up(self._cause(error))
             return None
+        self._restarts = 0
         for record, tokens, source in zip(records, emitted, reply.sources, strict=True):
             record.told += len(tokens)
             record.lookups += bool(tokens) and source != DraftOrigin.NONE
@@ -127,9 +148,18 @@ class WorkerDrafter(Drafter):
         record = self._records[sequence]
         return record.hits / record.lookups if record.lookups else None
 
-    def _meet(self) -> tuple[int, Cost]:
+    def _give_up(self, cause: str) -> None:
+        self.close()
+        for record in self._records.values():
+            record.handle = None
+        message = f"the draft's process failed ({cause}); the target goes on alone, more slowly"
+        if self._relaunch is not None and self._restarts < _MOST_RESTARTS:
+            message += ", until the next request starts another"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def _meet(self, hear: Callable[[], Any]) -> None:
         try:
-            greeting = self._link_thread.ask(Link.hear, _LOADING_SECONDS)
+            greeting = hear()
         except (RuntimeError, OSError) as error:
             cause = self._cause(error, str(error))
             raise MentoredError(f"the draft's process did not start: {cause}") from None
@@ -141,7 +171,8 @@ class WorkerDrafter(Drafter):
             self.process.tidy()
         terms = asdict(self._terms)
         self._link_thread.post(lambda link: link.say(terms))
-        return greeting["hidden_size"], Cost(*greeting["cost"])
+        self._hidden_size, self._cost = greeting["hidden_size"], Cost(*greeting["cost"])
+        self.is_alive = True
 
     def _cause(self, error: Exception, otherwise: str = "the connection was lost") -> str:
         if isinstance(error, TimeoutError):

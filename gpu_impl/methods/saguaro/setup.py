@@ -1,5 +1,6 @@
 """Check Saguaro's options, and put it together from a pair of models."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,13 +75,18 @@ def saguaro(pair: Pair, rule: Rule | None, draft_length: int | None, **options: 
     if not is_local and torchrun_rank() == WORKER_RANK:
         _serve(pair, pair.draft, auto, options)
         raise SystemExit(0)
-    weigher, process, spared = weigher_for(pair, rule), None, 0
+    weigher, spared = weigher_for(pair, rule), 0
+    process, relaunch = None, None
     if is_local:
         device, dtype = _placement(pair, auto, options["draft_device"])
         share = torch.get_num_threads() // (_CORES_PER_DRAFT_THREAD if pair.device == device else 1)
         threads = options["draft_threads"] or max(1, share if device.type == "cpu" else 1)
         spared = threads if pair.device.type == device.type == "cpu" else 0
-        process = WorkerProcess(pair.draft, device, dtype, threads, bool(pair.execution.compiler))
+        compiled = bool(pair.execution.compiler)
+        launch = partial(WorkerProcess, pair.draft, device, dtype, threads, compiled)
+        process = launch()
+        if pair.draft.loaded is None:  # a loaded model is its owner's to change or to free
+            relaunch = launch
     try:
         target = pair.target_runner()  # while the worker loads the draft
         require_rollback("saguaro", "target", target.info)
@@ -91,7 +97,7 @@ def saguaro(pair: Pair, rule: Rule | None, draft_length: int | None, **options: 
         shaping = fan_out, options["saguaro_sampling"]
         terms = Terms(info.vocabulary, info.context, length, *shaping, weigher is not None)
         patience = options["worker_timeout"]
-        drafter = WorkerDrafter(process, info, terms, options["fallback"], patience)
+        drafter = WorkerDrafter(process, relaunch, info, terms, options["fallback"], patience)
     except BaseException:
         if process is not None:
             process.close()

@@ -155,6 +155,19 @@ def test_generation_finishes_without_a_draft_that_dies_or_hangs(target, draft, h
             assert decoder.generate(PROMPT, 9, temperature=0).token_ids == result.token_ids[:9]
 
 
+def test_the_next_request_starts_a_dead_worker_again(folders):
+    with Decoder(*folders, "lossless", **SHAPE) as decoder:
+        before, worker = decoder.generate(PROMPT, 20, temperature=1, seed=3), worker_of(decoder)
+        worker.kill()
+        with pytest.warns(RuntimeWarning, match="the next request starts another"):
+            assert decoder.generate(PROMPT, 5, temperature=1).stats.drafted == 0
+        assert eventually(lambda: decoder.generate(PROMPT, 5, temperature=1).stats.drafted)
+        assert decoder.generate(PROMPT, 20, temperature=1, seed=3).token_ids == before.token_ids
+        successor = worker_of(decoder)
+        assert successor.pid != worker.pid
+    assert has_ended(successor)
+
+
 def test_a_script_needs_no_main_guard_and_its_worker_dies_with_it(folders, tmp_path):
     script, scratch = tmp_path / "script.py", tmp_path / "scratch"
     scratch.mkdir()
