@@ -220,17 +220,25 @@ TENSORS = st.builds(
 )
 
 
-@settings(max_examples=600)
-@given(st.data())
-def test_any_input_gives_an_answer_or_a_clear_error(data):
-    good = [torch.zeros(1, 1).long(), torch.full((1, 1, 2), 0.5), torch.full((1, 2, 2), 0.5)]
-    arguments = [*good, "ensemble=0.5", None, None]
-    for place in data.draw(st.sets(st.integers(0, 5), min_size=1, max_size=2)):
-        arguments[place] = data.draw(JUNK | TENSORS)
-    with contextlib.suppress(MentoredError):
-        kept, last = verify(*arguments[:5], weight=arguments[5])
-        assert kept.shape == last.shape == (len(arguments[0]),)
-        assert (kept == arguments[0].shape[1]).all()  # the two laws are equal
-    with contextlib.suppress(MentoredError):
-        pi = mentor(arguments[1], arguments[1], arguments[3], weight=arguments[5])
-        torch.testing.assert_close(pi, arguments[1])
+def test_any_input_gives_an_answer_or_a_clear_error():
+    answered = Counter()
+
+    @settings(max_examples=600)
+    @given(st.data())
+    def check(data):
+        good = [torch.zeros(1, 1).long(), torch.full((1, 1, 2), 0.5), torch.full((1, 2, 2), 0.5)]
+        arguments = [*good, "ensemble=0.5", None, None]
+        for place in data.draw(st.sets(st.integers(0, 5), min_size=1, max_size=2)):
+            arguments[place] = data.draw(JUNK | TENSORS)
+        with contextlib.suppress(MentoredError):
+            kept, last = verify(*arguments[:5], weight=arguments[5])
+            assert kept.shape == last.shape == (len(arguments[0]),)
+            assert (kept == arguments[0].shape[1]).all()  # the two laws are equal
+            answered["verify"] += 1
+        with contextlib.suppress(MentoredError):
+            pi = mentor(arguments[1], arguments[1], arguments[3], weight=arguments[5])
+            torch.testing.assert_close(pi, arguments[1])
+            answered["mentor"] += 1
+
+    check()
+    assert min(answered["verify"], answered["mentor"]) >= 3  # refusing everything is no pass
