@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -18,45 +19,53 @@ class Cost:
     per_token: float  # arithmetic, which runs while the weights are read
 
     def __call__(self, tokens: int) -> float:
-        return self.overhead + float((self.reading**8 + (tokens * self.per_token) ** 8) ** (1 / 8))
+        # The two overlap, but not wholly where they are about equal.
+        return self.overhead + float((self.reading**3 + (tokens * self.per_token) ** 3) ** (1 / 3))
 
 
-# A draft length depends only on the ratio of reading to arithmetic. `benchmarks/round.py kernels`
-# measures both. These are of one thread of a Zen 5, but NEON's and the GPU's are from data sheets.
-_BYTES_PER_SECOND = 18e9
-_MOST_BYTES_PER_SECOND = 80e9  # of any number of threads, on two channels of DDR5
-_PRODUCTS_PER_SECOND = {  # of float32, and of int16
-    "avx512-vnni": (85e9, 155e9),
-    "avx512": (85e9, 125e9),
-    "avx2-vnni": (45e9, 85e9),
-    "avx2": (45e9, 65e9),
-    "neon": (20e9, 14e9),
-    "fbgemm": (38e9, 0),
-    "torch": (5e9, 0),
+class _Thread(NamedTuple):
+    """What one thread does in a second: billions of bytes read, and of products by input type."""
+
+    reading: float
+    float32: float
+    int16: float = 0
+    int8: float = 0
+
+
+# A draft length depends only on the ratio of reading to arithmetic, which `benchmarks/round.py
+# passes` measures. "avx512" is a Skylake Xeon's and "avx2" a Zen 3's. The rest are estimates.
+_THREADS = {
+    "avx512-vnni": _Thread(14, 50, 95, 150),
+    "avx512": _Thread(7.2, 25, 30, 54),
+    "avx2-vnni": _Thread(14, 30, 60, 100),
+    "avx2": _Thread(13, 21, 39, 64),
+    "neon": _Thread(12, 20, 14, 22),
+    "fbgemm": _Thread(12, 38),
+    "torch": _Thread(11, 5),
 }
-_GPU_BYTES_PER_SECOND, _GPU_PRODUCTS_PER_SECOND = 3e12, 400e12  # an H100
+_MOST_BYTES_PER_SECOND = 80e9  # of any number of threads, on two channels of DDR5
+_GPU_BYTES_PER_SECOND, _GPU_PRODUCTS_PER_SECOND = 3e12, 400e12  # an H100's data sheet
 
 
 def native_cost(size: int, weights: Mapping[Format, int], overhead: float) -> Cost:
     """Of a pass by our CPU kernels through `size` bytes, with so many weights in each format."""
-    floats, integers = _PRODUCTS_PER_SECOND[library.runnable()[0]]
-    seconds = 0.0
+    thread, seconds = _THREADS[library.runnable()[0]], 0.0
     for form, count in weights.items():
         # Applying a group's scale, or its offset, takes as long as some of its products.
-        scaling = 0.12 * (form.group == 32) + 0.22 * form.offsets
-        seconds += count * (1 + scaling) / integers if form.group else count / floats
-    return _on_threads(overhead, size, seconds)
+        scaling = 0.1 * (form.group == 32) + 0.08 * form.offsets
+        seconds += count * (1 + scaling) / (1e9 * getattr(thread, form.inputs))
+    return _on_threads(thread, overhead, size, seconds)
 
 
 def nominal_cost(device: torch.device, kind: str, size: int, weights: int, overhead: float) -> Cost:
     """Of a pass by torch or fbgemm through `weights` numbers that take `size` bytes."""
     if device.type != "cpu":
         return Cost(overhead, size / _GPU_BYTES_PER_SECOND, weights / _GPU_PRODUCTS_PER_SECOND)
-    return _on_threads(overhead, size, weights / _PRODUCTS_PER_SECOND[kind][0])
+    return _on_threads(_THREADS[kind], overhead, size, weights / (1e9 * _THREADS[kind].float32))
 
 
-def _on_threads(overhead: float, size: int, arithmetic: float) -> Cost:
+def _on_threads(thread: _Thread, overhead: float, size: int, arithmetic: float) -> Cost:
     """Arithmetic grows with the threads, and reading only until the memory bus is full."""
     threads = torch.get_num_threads()
-    bandwidth = min(threads * _BYTES_PER_SECOND, _MOST_BYTES_PER_SECOND)
+    bandwidth = min(threads * 1e9 * thread.reading, _MOST_BYTES_PER_SECOND)
     return Cost(overhead, size / bandwidth, arithmetic / threads)

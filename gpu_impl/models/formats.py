@@ -1,7 +1,7 @@
 """The weight formats of the CPU kernels, and which one a matrix gets.
 
-A format with a group multiplies 16-bit integers: each token's inputs are rounded to them, 64 at a
-time. The others multiply in float32.
+A format with a group multiplies integers. Each token's inputs are rounded to 16 bits, 64 at a time,
+or for 4-bit weights to 8 bits, 32 at a time. The other formats multiply in float32.
 """
 
 import torch

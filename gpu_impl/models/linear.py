@@ -53,7 +53,7 @@ class Packer:
 
     @property
     def rounds_inputs(self) -> bool:
-        """Whether any layer so far multiplies 16-bit integers."""
+        """Whether any layer so far multiplies integers."""
         return any(form.group for form in self._formats)
 
     def __call__(
@@ -104,7 +104,7 @@ class Packer:
         bits = 8 * self._bytes / max(self._weights, 1)
         weights, inputs = f"{bits:.0f}-bit weights", str(self.arithmetic).removeprefix("torch.")
         for form, _ in self._formats.most_common(1):
-            weights, inputs = f"{form.name} weights", "int16" if form.group else inputs
+            weights, inputs = f"{form.name} weights", form.inputs
         return f"{self.kernel}, {weights}, {inputs} inputs"
 
     def _packed(

@@ -26,6 +26,13 @@ class Format(NamedTuple):
     offsets: bool = False
     half_scales: bool = False  # float16, as in a GGUF file, and not bfloat16
 
+    @property
+    def inputs(self) -> str:
+        """The type to which a product's inputs are rounded."""
+        if not self.group:
+            return "float32"
+        return "int8" if self.coding == "INT4" else "int16"
+
 
 class Arena:
     """Memory in huge pages, which spares a pass over the weights most of its TLB misses."""

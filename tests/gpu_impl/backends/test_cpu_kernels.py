@@ -31,8 +31,17 @@ def held(kernels, name, weight):
     return packed(kernels, name, [weight]).rows(torch.arange(len(weight)))
 
 
+def in_bytes(x):
+    groups = x.split(32, 1)
+    steps = [group.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127 for group in groups]
+    return torch.cat([(g / step).round() * step for g, step in zip(groups, steps, strict=True)], 1)
+
+
 def assert_product(layer, x, weight, bias=0.0):
-    """Rounding an input to 16 bits moves it by 1e-5 of its block's norm, at most."""
+    """Rounding an input to 16 bits moves it by 2e-5 of its block's norm, at most."""
+    if layer.format.inputs == "int8":
+        assert (layer(x) - layer(in_bytes(x))).abs().max() <= 0.01 * layer(x).abs().max()
+        x = in_bytes(x)
     error = layer(x).double() - (x.double() @ weight.double().T + bias)
     sizes = x.double().norm(dim=1)[:, None] * weight.double().norm(dim=1)
     assert (error.abs() <= (1e-4 if layer.format.group else 1e-6) * sizes + 1e-6).all()

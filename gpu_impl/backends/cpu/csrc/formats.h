@@ -5,6 +5,9 @@
 // a time. A run is a few lines, in which each output has 32 bits: the low half for even inputs and
 // the high half for odd ones. So it decodes to four pairs of int16, ready for `add_dot`.
 //
+// INT4 multiplies bytes instead. An output's 32 bits hold the first four codes of a run in the low
+// halves of their bytes, and the other four in the high halves. Each is stored plus 8.
+//
 // FLOAT12 holds the int16 codes of bfloat16 weights in 12 bits. Under a scale that is a power of
 // two they have only 8 significant bits, so each is a byte times one of ±1, ±2 … ±64.
 #pragma once
@@ -61,6 +64,8 @@ INLINE floats load_scales(const Matrix *m, const char *p, int64_t output) {
 // Where FLOAT12's third line keeps the power of a pair: in the same byte as its other line does.
 INLINE int power_shift(int pair) { return 8 * (pair % 2) + 4 * (pair / 2); }
 
+INLINE int nibble_shift(int input) { return 8 * (input % 4) + 4 * (input / 4); }
+
 // One pair of codes for each of the LANES outputs whose part of a run starts at p.
 INLINE shorts decode(const char *p, int pair, int coding) {
     if (coding == FLOAT12) {
@@ -75,6 +80,10 @@ INLINE shorts decode(const char *p, int pair, int coding) {
 
 // Add the codes of one of a run's inputs to lines that began as zeros.
 INLINE void encode(char *p, int input, ints codes, int coding) {
+    if (coding == INT4) {
+        *(uints *)p |= (uints)((codes + 8) & 15) << nibble_shift(input);
+        return;
+    }
     const int pair = input / 2, half = 16 * (input % 2);
     const int bits = coding == FLOAT12 ? 8 : bits_of(coding), fields = 16 / bits;
     if (coding == FLOAT12) {
@@ -99,7 +108,11 @@ INLINE void unpack_block(const Matrix *m, const char *block, int64_t output, flo
         const float scale = load_scales(m, block + scales_at(m, group), first)[lane];
         const float offset = m->offsets ? load_scales(m, block + offsets_at(m, group), first)[lane] : 0;
         const char *run = block + codes_at(m) + k / RUN * run_bytes(coding) + 4 * first;
-        for (int i = 0; i < RUN; i++) weights[k + i] = decode(run, i / 2, coding)[2 * lane + i % 2] * scale + offset;
+        for (int i = 0; i < RUN; i++) {
+            const int code = coding == INT4 ? ((*(const ints *)run)[lane] >> nibble_shift(i) & 15) - 8
+                                            : decode(run, i / 2, coding)[2 * lane + i % 2];
+            weights[k + i] = code * scale + offset;
+        }
     }
 }
 

@@ -9,12 +9,7 @@
 #include "team.h"
 #include "tiles.h"
 
-#ifndef BAND
-#define BAND 96        // rows that share one reading of a panel
-#endif
-#ifndef PREFETCH
-#define PREFETCH 8192  // bytes ahead
-#endif
+#define BAND 192  // rows that share one reading of a panel
 #define LEAST_PEAK 1e-30f
 
 INLINE int64_t input_bytes(const Matrix *m) {
@@ -27,7 +22,7 @@ INLINE int64_t staged_bytes(const Matrix *m, int64_t rows) {
 
 // The finest steps that keep each code in 16 bits and their norm within MOST_NORM.
 // An input that is not finite makes the scale NaN.
-static void quantise_inputs(const float *x, Inputs *out) {
+static void round_to_shorts(const float *x, Inputs *out) {
     float peak = peak_of(x, BLOCK);
     peak = peak < LEAST_PEAK ? LEAST_PEAK : peak;
     floats unit[BLOCK / LANES], squares = splat(0), sums[2] = {0};
@@ -39,8 +34,24 @@ static void quantise_inputs(const float *x, Inputs *out) {
     const float norm = sqrtf(sum_lanes(squares));
     const float steps = norm * 32767 < MOST_NORM ? 32767 : MOST_NORM / norm;
     UNROLLED for (int i = 0; i < BLOCK / LANES; i++) store_shorts(out->codes + i * LANES, nearest(unit[i] * steps));
-    out->scale = norm == 0 ? 0 : peak / steps;
+    out->scales[0] = out->scales[1] = norm == 0 ? 0 : peak / steps;
     out->sums[0] = sum_lanes(sums[0]), out->sums[1] = sum_lanes(sums[1]);
+}
+
+// Each half has its own scale, which is NaN if an input is not finite.
+static void round_to_bytes(const float *x, Inputs *out) {
+    for (int half = 0; half < 2; half++, x += HALF) {
+        const float peak = fmaxf(peak_of(x, HALF), LEAST_PEAK);
+        floats sum = splat(0), code_sum = splat(0);
+        UNROLLED for (int i = 0; i < HALF; i += LANES) {
+            const ints codes = nearest(AT(x + i) * (127 / peak));
+            store_bytes(out->bytes + half * HALF + i, codes);
+            sum += AT(x + i), code_sum += to_floats(codes);
+        }
+        out->sums[half] = sum_lanes(sum);
+        out->scales[half] = peak / 127 + 0 * out->sums[half];
+        out->starts[half] = quads_start(nearest(splat(-8 * sum_lanes(code_sum)))[0]);
+    }
 }
 
 // Copy x to [block][row], as the tiles read it.
@@ -53,7 +64,8 @@ static void stage(const Matrix *m, const float *x, int64_t stride, int64_t rows,
         if (left < BLOCK) from = memcpy(memset(padded, 0, sizeof padded), from, sizeof(float) * left);
         char *to = staged + (block * rows + row) * input_bytes(m);
         if (is_float(m->coding)) memcpy(to, from, sizeof padded);
-        else quantise_inputs(from, (Inputs *)to);
+        else if (m->coding == INT4) round_to_bytes(from, (Inputs *)to);
+        else round_to_shorts(from, (Inputs *)to);
     }
 }
 
@@ -64,17 +76,18 @@ static void multiply_panel(const Matrix *m, int64_t panel, const char *staged, i
     // Rows are split evenly among the fewest tiles. The first decodes the weights for the others.
     const int64_t tiles = (rows + ROWS - 1) / ROWS, height = (rows + tiles - 1) / tiles;
     const int64_t runs = tiles * (PANEL / WIDTH) * (BLOCK / RUN), bytes = block_bytes(m);
-    const int copies = tiles > 1 && m->coding > INT16;
-    Tile t = {.m = m, .block = block_at(m, panel, 0), .pace = (bytes + runs - 1) / runs};
+    const int copies = tiles > 1 && (m->coding == FLOAT12 || m->coding == INT8);
+    Tile t = {.m = m, .block = block_at(m, panel, 0)};
+    t.ahead = (Prefetcher){.next = t.block + PREFETCH, .pace = (bytes + runs - 1) / runs};
     memset(totals, 0, sizeof(float) * rows * PANEL);
     for (int64_t block = 0; block < blocks_of(m); block++, t.block += bytes) {
-        t.ahead = t.block + PREFETCH;
+        t.ahead.due = t.block + PREFETCH;
         for (int64_t top = 0; top < rows; top += height) {
             const int decoded = copies && top > 0;
             t.inputs = staged + (block * all + top) * input_bytes(m);
             t.totals = totals + top * PANEL;
             t.codes = decoded ? copy : t.block + codes_at(m);
-            for (t.output = 0; t.output < PANEL; t.output += WIDTH, t.ahead += BLOCK / RUN * t.pace) {
+            for (t.output = 0; t.output < PANEL; t.output += WIDTH) {
                 t.copy = copies ? copy + 4 * t.output : NULL;
                 TILES_OF[decoded ? INT16 : m->coding](&t, least(height, rows - top));
             }
@@ -104,7 +117,8 @@ static void matmul(Team *team, const Matrix *m, const float *x, int64_t stride, 
     const int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
     const int64_t panels = m->outputs / PANEL;
     team->taken[thread].value = 0;
-    prefetch(block_at(m, share_start(panels, thread), 0), PREFETCH);
+    const char *first = block_at(m, share_start(panels, thread), 0);
+    prefetch(&(Prefetcher){first, first, PREFETCH});
     stage(m, x, stride, rows, staged);
     barrier(team);
     // Cores can differ in speed, so a thread that has done its share helps with the others.

@@ -4,9 +4,6 @@
 
 #define TINY 1e-36f      // the least peak whose inverse leaves room for any code
 #define MOST_FLOAT12 16320.f  // 255 · 64
-#ifndef SEARCH_WEIGHT
-#define SEARCH_WEIGHT (mean + unit[k] * unit[k])
-#endif
 
 // The entry of greatest magnitude, with its sign.
 INLINE floats extreme_of(const floats *w, int n) {
@@ -39,7 +36,7 @@ static floats searched_scale(const floats *w, int n) {
     const floats extreme = extreme_of(w, n), inverse = inverse_of(extreme);
     floats best = splat(0), best_fit = splat(0), unit[BLOCK], weight[BLOCK], mean = splat(0);
     for (int k = 0; k < n; k++) unit[k] = w[k] * inverse, mean += unit[k] * unit[k] / (float)n;
-    for (int k = 0; k < n; k++) weight[k] = SEARCH_WEIGHT;
+    for (int k = 0; k < n; k++) weight[k] = mean + unit[k] * unit[k];
     for (float reach = 6.8f; reach < 9.3f; reach += 0.2f) {
         floats cross = splat(0), squares = splat(0);
         for (int k = 0; k < n; k++) {

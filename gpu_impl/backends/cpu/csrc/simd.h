@@ -1,9 +1,12 @@
 // Vector types, and the operations on them. What a processor does its own way is in arch/:
 //
 //   VECTORS, ROWS    the largest tile of sums that its registers hold
+//   PREFETCH         how many bytes ahead weights are fetched, and to which LOCALITY
 //   splat, fma_ps, min_ps, max_ps, max_lanes, nearest
 //   add_product      sum + a·b, with the sum kept in its register
 //   add_dot          likewise, for each lane's two products of 16-bit integers
+//   add_quads        likewise, for four products of a code below 16 and a signed byte. Such a sum
+//                    begins as a `quads_start`, takes at most 8 steps, and is read by `quads_total`
 //   fold             the sums of neighbouring lanes: a's, and then b's
 //   look_up          each byte, below 16, replaced by that entry of a table
 //   multiply_bytes   for each 16 bits, the two products of an unsigned and a signed byte, added
@@ -31,6 +34,7 @@ typedef uint32_t uints VECTOR(4 * LANES);
 typedef int16_t shorts VECTOR(4 * LANES);
 typedef uint16_t ushorts VECTOR(4 * LANES);
 typedef int16_t narrow_ints VECTOR(2 * LANES);
+typedef int8_t narrow_bytes VECTOR(LANES);
 
 #if defined __AVX512F__
 #include "arch/avx512.h"
@@ -53,6 +57,10 @@ INLINE floats where(ints test, floats a, floats b) {
 
 INLINE void store_shorts(void *p, ints v) {
     *(narrow_ints *)p = __builtin_convertvector(v, narrow_ints);
+}
+
+INLINE void store_bytes(void *p, ints v) {
+    *(narrow_bytes *)p = __builtin_convertvector(__builtin_convertvector(v, narrow_ints), narrow_bytes);
 }
 
 INLINE float sum_lanes(floats v) {

@@ -4,11 +4,25 @@
 
 #define WIDTH (VECTORS * LANES)  // outputs in a tile
 
-// BLOCK inputs of one token, for an integer coding. The scale is the token's own.
+#define HALF (BLOCK / 2)
+
+// BLOCK inputs of one token, for an integer coding.
 typedef struct {
-    int16_t codes[BLOCK];
-    float scale, sums[2], unused;  // the sums of its two halves are what offsets multiply
+    union {
+        int16_t codes[BLOCK];
+        struct {  // for INT4
+            int8_t bytes[BLOCK];
+            int32_t starts[2];  // for each half, what takes the stored 8s back out of a sum
+        };
+    };
+    float scales[2], sums[2];  // of each half. The sums are what offsets multiply
 } Inputs;
+
+// Asks for `pace` more bytes with each run, so that memory is busy for as long as the arithmetic is.
+typedef struct {
+    const char *next, *due;
+    int64_t pace;
+} Prefetcher;
 
 typedef struct {
     const Matrix *m;
@@ -18,27 +32,28 @@ typedef struct {
     const void *inputs;  // Inputs, or BLOCK floats, for each row
     float *totals;       // [row][PANEL], added to
     int64_t output;      // the first
-    const char *ahead;   // what to prefetch: `pace` bytes with each run
-    int64_t pace;
+    Prefetcher ahead;
 } Tile;
 
 #define EACH_ROW UNROLLED for (int r = 0; r < rows; r++)
 #define EACH_VECTOR UNROLLED for (int v = 0; v < VECTORS; v++)
+// Without this the compiler loads a whole run first, and runs out of registers.
+#define IN_ORDER __asm__ volatile("" ::: "memory")
 
-// Into L2, as L1 can track too few misses.
-INLINE const char *prefetch(const char *ahead, int64_t bytes) {
-    for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(ahead + i, 0, 1);
-    return ahead + bytes;
+INLINE void prefetch(Prefetcher *p) {
+    for (p->due += p->pace; p->next < p->due; p->next += 256)
+        UNROLLED for (int i = 0; i < 256; i += 64) __builtin_prefetch(p->next + i, 0, LOCALITY);
 }
 
-INLINE void float_tile(const Tile *t, const int coding, const int rows) {
+INLINE void float_tile(Tile *t, const int coding, const int rows) {
     const float *x = t->inputs;
-    const char *ahead = t->ahead, *w = t->codes + t->output * bits_of(coding) / 8;
+    const char *w = t->codes + t->output * bits_of(coding) / 8;
+    Prefetcher ahead = t->ahead;
     float *totals = t->totals + t->output;
     floats sums[ROWS][VECTORS], weights[VECTORS];
     EACH_ROW EACH_VECTOR sums[r][v] = AT(totals + r * PANEL + v * LANES);
     for (int run = 0; run < BLOCK; run += RUN) {
-        ahead = prefetch(ahead, t->pace);
+        prefetch(&ahead);
 #pragma GCC unroll 1
         for (int k = run; k < run + RUN; k++) {
             EACH_VECTOR weights[v] = load_floats(w, k * PANEL + v * LANES, coding);
@@ -46,61 +61,98 @@ INLINE void float_tile(const Tile *t, const int coding, const int rows) {
         }
     }
     EACH_ROW EACH_VECTOR AT(totals + r * PANEL + v * LANES) = sums[r][v];
+    t->ahead = ahead;
 }
 
-INLINE shorts splat_pair(const int16_t *codes) {
-    int32_t pair;
-    memcpy(&pair, codes, sizeof pair);
-    return (shorts)((ints){0} + pair);
+INLINE ints splat_word(const void *p) {
+    int32_t word;
+    memcpy(&word, p, sizeof word);
+    return (ints){0} + word;
 }
 
-INLINE void integer_tile(const Tile *t, const int coding, const int rows) {
-    const Matrix *m = t->m;
+// Add a group's sums, times their scales, to the totals.
+INLINE void add_group(const Tile *t, int64_t group, ints sums[ROWS][VECTORS], const int rows) {
+    const Matrix m = *t->m;
     const Inputs *x = t->inputs;
-    const int64_t groups = m->groups, pace = t->pace, size = groups == 1 ? BLOCK : BLOCK / 2;
-    const char *ahead = t->ahead, *w = t->codes + 4 * t->output;
+    const char *block = t->block;
+    const int64_t output = t->output;
+    float *totals = t->totals + output;
+    EACH_VECTOR {
+        const floats scales = load_scales(&m, block + scales_at(&m, group), output + v * LANES);
+        if (m.offsets) {
+            const floats offsets = load_scales(&m, block + offsets_at(&m, group), output + v * LANES);
+            EACH_ROW {
+                float *total = totals + r * PANEL + v * LANES;
+                const floats shifted = fma_ps(offsets, splat(x[r].sums[group]), AT(total));
+                AT(total) = fma_ps(to_floats(sums[r][v]), scales * x[r].scales[group], shifted);
+            }
+        } else EACH_ROW {
+            float *total = totals + r * PANEL + v * LANES;
+            AT(total) = fma_ps(to_floats(sums[r][v]), scales * x[r].scales[group], AT(total));
+        }
+    }
+}
+
+INLINE void short_tile(Tile *t, const int coding, const int rows) {
+    const Inputs *x = t->inputs;
+    const int64_t groups = t->m->groups, size = groups == 1 ? BLOCK : BLOCK / 2;
+    const char *w = t->codes + 4 * t->output;
     char *copy = t->copy;
-    float *totals = t->totals + t->output;
+    Prefetcher ahead = t->ahead;
     for (int64_t group = 0; group < groups; group++) {
         ints sums[ROWS][VECTORS];
         EACH_ROW EACH_VECTOR sums[r][v] = (ints){0};
 #pragma GCC unroll 1
         for (int64_t k = group * size; k < (group + 1) * size; k += RUN, w += run_bytes(coding)) {
-            ahead = prefetch(ahead, pace);
+            prefetch(&ahead);
             UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
                 shorts weights[VECTORS];
                 EACH_VECTOR weights[v] = decode(w + 4 * v * LANES, pair, coding);
                 if (coding != INT16 && rows > ROWS / 2 && copy)
                     EACH_VECTOR *(shorts *)(copy + (k / 2 + pair) * LINE + 4 * v * LANES) = weights[v];
                 EACH_ROW {
-                    const shorts inputs = splat_pair(x[r].codes + k + 2 * pair);
+                    const shorts inputs = (shorts)splat_word(x[r].codes + k + 2 * pair);
                     EACH_VECTOR sums[r][v] = add_dot(sums[r][v], weights[v], inputs);
                 }
-                // Without this the compiler loads every pair first, and runs out of registers.
-                __asm__ volatile("" ::: "memory");
+                IN_ORDER;
             }
         }
-        EACH_VECTOR {
-            const floats scales = load_scales(m, t->block + scales_at(m, group), t->output + v * LANES);
-            EACH_ROW {
-                float *total = totals + r * PANEL + v * LANES;
-                AT(total) = fma_ps(to_floats(sums[r][v]), scales * x[r].scale, AT(total));
-            }
-        }
-        if (m->offsets) EACH_VECTOR {
-            const floats offsets = load_scales(m, t->block + offsets_at(m, group), t->output + v * LANES);
-            EACH_ROW {
-                float *total = totals + r * PANEL + v * LANES;
-                AT(total) = fma_ps(offsets, splat(x[r].sums[group]), AT(total));
-            }
-        }
+        add_group(t, group, sums, rows);
     }
+    t->ahead = ahead;
+}
+
+INLINE void byte_tile(Tile *t, const int coding, const int rows) {
+    const Inputs *x = t->inputs;
+    const char *w = t->codes + 4 * t->output;
+    Prefetcher ahead = t->ahead;
+#pragma GCC unroll 1
+    for (int64_t group = 0; group < 2; group++) {
+        ints sums[ROWS][VECTORS];
+        EACH_ROW EACH_VECTOR sums[r][v] = splat_word(x[r].starts + group);
+#pragma GCC unroll 1
+        for (int64_t k = group * HALF; k < (group + 1) * HALF; k += RUN, w += run_bytes(coding)) {
+            prefetch(&ahead);
+            UNROLLED for (int quad = 0; quad < 2; quad++) {
+                uints weights[VECTORS];
+                EACH_VECTOR weights[v] = *(const uints *)(w + 4 * v * LANES) >> 4 * quad & 0x0f0f0f0f;
+                EACH_ROW {
+                    const ints inputs = splat_word(x[r].bytes + k + 4 * quad);
+                    EACH_VECTOR sums[r][v] = add_quads(sums[r][v], weights[v], inputs);
+                }
+                IN_ORDER;
+            }
+        }
+        EACH_ROW EACH_VECTOR sums[r][v] = quads_total(sums[r][v]);
+        add_group(t, group, sums, rows);
+    }
+    t->ahead = ahead;
 }
 
 // A tile with its coding and rows as constants, which is what keeps the sums in registers.
 #define CASE(tile, coding, n) case n: if (n <= ROWS) tile(t, coding, n); break;
 #define TILES(tile, coding)                                                                  \
-    static void tiles_##coding(const Tile *t, int rows) {                                    \
+    static void tiles_##coding(Tile *t, int rows) {                                          \
         switch (rows) {                                                                      \
             CASE(tile, coding, 1) CASE(tile, coding, 2) CASE(tile, coding, 3)                \
             CASE(tile, coding, 4) CASE(tile, coding, 5) CASE(tile, coding, 6)                \
@@ -109,12 +161,12 @@ INLINE void integer_tile(const Tile *t, const int coding, const int rows) {
 TILES(float_tile, FLOAT32)
 TILES(float_tile, BFLOAT16)
 TILES(float_tile, FLOAT16)
-TILES(integer_tile, INT16)
-TILES(integer_tile, FLOAT12)
-TILES(integer_tile, INT8)
-TILES(integer_tile, INT4)
+TILES(short_tile, INT16)
+TILES(short_tile, FLOAT12)
+TILES(short_tile, INT8)
+TILES(byte_tile, INT4)
 
-static void (*const TILES_OF[])(const Tile *, int) = {
+static void (*const TILES_OF[])(Tile *, int) = {
     [FLOAT32] = tiles_FLOAT32, [BFLOAT16] = tiles_BFLOAT16, [FLOAT16] = tiles_FLOAT16,
     [INT16] = tiles_INT16,     [FLOAT12] = tiles_FLOAT12,   [INT8] = tiles_INT8,
     [INT4] = tiles_INT4,

@@ -4,6 +4,8 @@
 
 #define VECTORS 2
 #define ROWS 6
+#define PREFETCH 8192
+#define LOCALITY 1  // L2, as L1 can track too few misses
 
 #define splat _mm256_set1_ps
 #define fma_ps _mm256_fmadd_ps
@@ -33,6 +35,26 @@ INLINE ints add_dot(ints sum, shorts a, shorts b) {
 #endif
     return sum;
 }
+
+#ifdef __AVXVNNI__
+INLINE int32_t quads_start(int32_t value) { return value; }
+INLINE ints quads_total(ints sum) { return sum; }
+
+INLINE ints add_quads(ints sum, uints codes, ints bytes) {
+    __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(bytes));
+    return sum;
+}
+#else
+// A lane holds the sum as two of 16 bits. Each gets 16 products of at most 15 · 127, so it fits.
+INLINE int32_t quads_start(int32_t value) { return (uint16_t)value; }
+INLINE ints quads_total(ints sum) { return (ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+
+INLINE ints add_quads(ints sum, uints codes, ints bytes) {
+    const __m256i products = _mm256_maddubs_epi16((__m256i)codes, (__m256i)bytes);
+    __asm__ volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(products));
+    return sum;
+}
+#endif
 
 INLINE floats fold(floats a, floats b) {
     return (floats)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xd8);

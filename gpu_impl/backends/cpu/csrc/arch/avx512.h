@@ -4,6 +4,13 @@
 
 #define VECTORS 4
 #define ROWS 6
+#ifdef __AVX512VNNI__
+#define PREFETCH 8192
+#define LOCALITY 1  // L2, as L1 can track too few misses
+#else
+#define PREFETCH 4096
+#define LOCALITY 3  // L1: on Skylake a fetch to L2 holds one of L1's buffers all the same
+#endif
 
 #define splat _mm512_set1_ps
 #define fma_ps _mm512_fmadd_ps
@@ -24,6 +31,26 @@ INLINE ints add_dot(ints sum, shorts a, shorts b) {
 #endif
     return sum;
 }
+
+#ifdef __AVX512VNNI__
+INLINE int32_t quads_start(int32_t value) { return value; }
+INLINE ints quads_total(ints sum) { return sum; }
+
+INLINE ints add_quads(ints sum, uints codes, ints bytes) {
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(bytes));
+    return sum;
+}
+#else
+// A lane holds the sum as two of 16 bits. Each gets 16 products of at most 15 · 127, so it fits.
+INLINE int32_t quads_start(int32_t value) { return (uint16_t)value; }
+INLINE ints quads_total(ints sum) { return (ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
+
+INLINE ints add_quads(ints sum, uints codes, ints bytes) {
+    const __m512i products = _mm512_maddubs_epi16((__m512i)codes, (__m512i)bytes);
+    __asm__ volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(products));
+    return sum;
+}
+#endif
 
 INLINE floats fold(floats a, floats b) {
     const ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};

@@ -5,6 +5,8 @@
 
 #define VECTORS 4
 #define ROWS 5
+#define PREFETCH 8192
+#define LOCALITY 1  // L2, as L1 can track too few misses
 
 #define splat vdupq_n_f32
 #define min_ps vminq_f32
@@ -21,6 +23,14 @@ INLINE floats add_product(floats sum, floats a, floats b) { return fma_ps(a, b, 
 INLINE ints add_dot(ints sum, shorts a, shorts b) {
     const int32x4_t low = vmull_s16(vget_low_s16(a), vget_low_s16(b));
     return (ints)((uints)sum + (uints)vpaddq_s32(low, vmull_high_s16(a, b)));
+}
+
+INLINE int32_t quads_start(int32_t value) { return value; }
+INLINE ints quads_total(ints sum) { return sum; }
+
+INLINE ints add_quads(ints sum, uints codes, ints bytes) {
+    const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)bytes;
+    return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 }
 
 INLINE shorts look_up(const int8_t *table, ushorts indices) {
