@@ -1,14 +1,17 @@
 """Where a round's time goes, against the hardware's limits, on the default pair.
 
-python benchmarks/round.py [verify] [passes] [context] [drift]
+python benchmarks/round.py [verify] [passes] [rounds] [context]
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from statistics import median
 from time import perf_counter
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -16,13 +19,14 @@ from transformers.generation.utils import _speculative_sampling
 
 from mentored.cli.decoding import DEFAULT_DRAFT, DEFAULT_TARGET
 from mentored.gpu_impl import verify
-from mentored.gpu_impl.engine import Engine, MethodConfig, Pair, kl
+from mentored.gpu_impl.engine import Engine, MethodConfig, Pair
 from mentored.gpu_impl.models.runner import Runner
 from mentored.measure.bench import PROMPTS
 
 LARGE_VOCABULARY = 128_256
 DRAFTS = 5
 GIGABYTE = 2**30
+SIDE = 1536
 
 
 def interleaved(jobs: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
@@ -42,7 +46,11 @@ def logits_of(runner: Runner[Any], ids: list[int], last: int) -> torch.Tensor:
 
 
 def pass_on(runner: Runner[Any], row: Any, tokens: int) -> Callable[[], object]:
-    return lambda: runner.extend([row.fork()], runner.padded([[9] * tokens]), [tokens])
+    def extend() -> None:
+        runner.extend([row], runner.padded([[9] * tokens]), [tokens])
+        row.rewind(row.length - tokens)
+
+    return extend
 
 
 def primed(runner: Runner[Any], length: int) -> Any:
@@ -81,21 +89,42 @@ def time_verify(pair: Pair) -> None:
 
 
 def time_passes(pair: Pair) -> None:
+    """Beside what the planner expects, and the two limits: reading, and float32 arithmetic."""
     target, draft = pair.target_runner(), pair.draft_runner(quantised=True)
-    memory, row = torch.ones(GIGABYTE // 4), primed(target, 100)
-    jobs = {f"target, {n} tokens": pass_on(target, row, n) for n in (1, 4, 5, 6, 8, 12)}
-    drafter = MethodConfig.parse().build(pair)._drafter._model
-    engine = Engine(pair, MethodConfig.parse("plain"))
-    sequence = engine.prepare(list(range(100, 200)), engine.settings({"temperature": 1})).sequence
-    drafter.start(sequence)
-    jobs["draft, 1 token"] = pass_on(draft, primed(draft, 100), 1)
-    jobs["five draft steps, with sampling"] = partial(drafter.draft, [sequence], [DRAFTS])
-    times = interleaved({**jobs, "reading 1 GiB": memory.sum}, 11)
-    for name, values in times.items():
-        print(f"{name}: {median(values):.1f} ms ({min(values):.1f} to {max(values):.1f})")
-    for source in (pair.target, pair.draft):
-        limit = median(times["reading 1 GiB"]) * source.checkpoint.size / GIGABYTE
-        print(f"reading the {source.role}'s 16-bit weights: {limit:.1f} ms")
+    row, memory, square = primed(target, 100), torch.ones(GIGABYTE // 4), torch.ones(SIDE, SIDE)
+    passes = {f"target, {n} tokens": (target, row, n) for n in (1, 4, 6, 8, 12)}
+    passes["draft, 1 token"] = draft, primed(draft, 100), 1
+    jobs = {name: pass_on(*arguments) for name, arguments in passes.items()}
+    times = interleaved({**jobs, "read": memory.sum, "multiply": lambda: square @ square}, 7)
+    for name, (runner, _, tokens) in passes.items():
+        planned = 1000 * runner.info.cost(tokens)
+        print(f"{name}: {median(times[name]):.1f} ms, planned as {planned:.1f}")
+    print(f"torch reads {GIGABYTE / median(times['read']) / 1e6:.1f} GB a second")
+    print(f"torch makes {SIDE**3 / median(times['multiply']) / 1e6:.0f} billion products a second")
+
+
+def time_rounds(pair: Pair) -> None:
+    """The shares of real rounds that the two models take."""
+    engine, seconds, calls = Engine(pair, MethodConfig.parse(rule="odds=2")), Counter(), Counter()
+
+    def timed(role: str, extend: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        start = perf_counter()
+        scores = extend(*arguments, **options)
+        if scores.logits.numel():  # else it read a prompt
+            seconds[role] += perf_counter() - start
+            calls[role] += 1
+        return scores
+
+    with ExitStack() as stack:
+        for role, runner in ("target", pair.target_runner()), ("draft", pair.draft_runner(True)):
+            stack.enter_context(patch.object(runner, "extend", partial(timed, role, runner.extend)))
+        settings = engine.settings({"max_new_tokens": 64, "temperature": 1, "seed": 0})
+        results = engine.complete([engine.prepare(prompt, settings) for prompt in PROMPTS[:3]])
+    rounds, tokens = calls["target"], sum(len(result.token_ids) for result in results)
+    seconds["sampling and verifying"] = engine.round_seconds - seconds.total()
+    print(f"a round: {calls['draft'] / rounds:.1f} draft steps, {tokens / rounds:.2f} tokens")
+    for part, spent in seconds.items():
+        print(f"a round, {part}: {1000 * spent / rounds:.1f} ms")
 
 
 def time_contexts(pair: Pair) -> None:
@@ -112,24 +141,11 @@ def time_contexts(pair: Pair) -> None:
         print(f"{name}: {median(values):.1f} ms")
 
 
-def measure_drift(pair: Pair) -> None:
-    """KL from the target as stored to the target in each faster dtype, on its own samples."""
-    texts = [sampled(pair, prompt, 64) for prompt in PROMPTS[:3]]
-
-    def laws(of: Pair) -> torch.Tensor:
-        return torch.cat([logits_of(of.target_runner(), ids, 64) for ids in texts]).softmax(-1)
-
-    exact = laws(pair)
-    for dtype in ("bfloat16", "int8"):
-        drift = kl(laws(Pair(DEFAULT_TARGET, None, dtype=dtype)), exact)
-        print(f"{dtype}: mean KL {drift.mean():.2g}, worst {drift.max():.2g}")
-
-
 PARTS = {
     "verify": time_verify,
     "passes": time_passes,
+    "rounds": time_rounds,
     "context": time_contexts,
-    "drift": measure_drift,
 }
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ class _Thread(NamedTuple):
 # passes` measures. "avx512" is a Skylake Xeon's and "avx2" a Zen 3's. The rest are estimates.
 _THREADS = {
     "avx512-vnni": _Thread(14, 50, 95, 150),
-    "avx512": _Thread(7.2, 25, 30, 54),
+    "avx512": _Thread(7.2, 22, 25, 46),
     "avx2-vnni": _Thread(14, 30, 60, 100),
     "avx2": _Thread(13, 21, 39, 64),
     "neon": _Thread(12, 20, 14, 22),
