@@ -1,6 +1,7 @@
 """Give any model the packed linear layers, in a copy that shares its other weights."""
 
 import copy
+import re
 from functools import cached_property
 from typing import Any
 
@@ -56,15 +57,16 @@ def prepared(model: Any, packer: Packer) -> tuple[Any, Cost, str]:
     twin = _twin(model).eval()
     overhead = _LAYER_SECONDS * getattr(model.config.get_text_config(), "num_hidden_layers", 1)
     customised = is_customised(model)
+    kept = _kept_in_float32(model, packer)
     packs = not customised and packer.kernel != "torch"
     if packs:
         head = twin.get_output_embeddings()
         for parent in list(twin.modules()):
             for name, layer in list(parent.named_children()):
-                if type(layer) in (nn.Linear, Conv1D):
+                if type(layer) in (nn.Linear, Conv1D) and id(layer.weight) not in kept:
                     setattr(parent, name, _Packed(layer, packer, layer is head))
     if not customised:
-        _convert(twin, packer)
+        _convert(twin, packer, kept)
     if packs:
         return twin, packer.cost(overhead), f"transformers with {packer.describe()}"
     weights = list(twin.parameters())
@@ -92,19 +94,32 @@ def _twin(module: Any) -> Any:
     return twin
 
 
-def _convert(twin: nn.Module, packer: Packer) -> None:
+def _kept_in_float32(model: Any, packer: Packer) -> set[int]:
+    """The ids of the parameters that transformers never rounds, such as a router's."""
+    narrow = torch.bfloat16 if packer.arithmetic == torch.float32 else packer.arithmetic
+    patterns = [name.replace("*", ".*") for name in model._get_dtype_plan(narrow)]
+    return {
+        id(parameter)
+        for name, parameter in model.named_parameters()
+        if any(re.search(pattern, name) for pattern in patterns)
+    }
+
+
+def _convert(twin: nn.Module, packer: Packer, kept: set[int]) -> None:
     """Move a twin's tensors to the device. `Module.to` would change them in the original too."""
     converted: dict[int, Any] = {}
     for module in twin.modules():
         for table in (module._parameters, module._buffers):
             for name, tensor in table.items():
                 if tensor is not None and id(tensor) not in converted:
-                    converted[id(tensor)] = tensor, _moved(tensor, packer)
+                    converted[id(tensor)] = tensor, _moved(tensor, packer, id(tensor) in kept)
                 if tensor is not None:
                     table[name] = converted[id(tensor)][1]
 
 
-def _moved(tensor: Tensor, packer: Packer) -> Tensor:
+def _moved(tensor: Tensor, packer: Packer, is_kept: bool) -> Tensor:
+    if is_kept:
+        return nn.Parameter(tensor.detach().to(packer.device, torch.float32), requires_grad=False)
     if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
         return nn.Parameter(packer.floats(tensor), requires_grad=False)
     widen = tensor.is_floating_point() and packer.arithmetic == torch.float32
