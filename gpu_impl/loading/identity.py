@@ -5,9 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import Tensor
-
 from mentored.gpu_impl.loading.sources import Source
+from mentored.gpu_impl.models.quantised import Weight, as_floats
 from mentored.spec.errors import MentoredError, shown
 
 _ROWS = 256  # of each matrix
@@ -19,8 +18,8 @@ class Identity(NamedTuple):
 
     @classmethod
     def of(cls, source: Source) -> "Identity":
-        folder = os.path.expanduser(source.name)
-        name = os.path.abspath(folder) if os.path.isdir(folder) else source.name
+        path = os.path.expanduser(source.name)
+        name = os.path.abspath(path) if os.path.exists(path) else source.name
         return cls(name, _fingerprint(source))
 
     def require(self, source: Source, what: str) -> None:
@@ -38,10 +37,12 @@ def _fingerprint(source: Source) -> str:
     """A digest of the signs in the last attention layer: fine-tuning flips some, rounding none."""
     config = source.config.get_text_config(decoder=True)
     layer = f".{getattr(config, 'num_hidden_layers', 1) - 1}."
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Weight]
     tensors = source.checkpoint if source.loaded is None else dict(source.loaded.named_parameters())
-    names = [name for name in tensors if "att" in name.partition(layer)[2]]
-    matrices = [tensor for name in names if (tensor := tensors[name]).ndim == 2]
+    names = [name for name in tensors if layer in name]
+    # A recurrent layer has no attention.
+    names = [name for name in names if "att" in name.partition(layer)[2]] or names
+    matrices = [tensor for name in names if (tensor := as_floats(tensors[name])).ndim == 2]
     if not matrices or any(m.is_meta or not m.is_floating_point() for m in matrices):
         return ""
     signs = (m.detach()[:_ROWS].float().signbit().cpu().numpy().tobytes() for m in matrices)

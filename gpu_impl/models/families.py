@@ -106,6 +106,12 @@ def is_supported(config: Any, names: set[str]) -> bool:
     return has_head and names - extra - {HEAD} == expected_shapes(config).keys() - {HEAD}
 
 
+def names_its_class(config: Any) -> bool:
+    """Whether a stored model is its family's causal language model, and no other head on it."""
+    family = FAMILIES.get(config.model_type)
+    return family is not None and config.architectures in (None, [], [family.model_class])
+
+
 def is_tuned_design(config: Any) -> bool:
     family = FAMILIES.get(config.model_type)
     if family is None:

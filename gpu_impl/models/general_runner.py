@@ -1,18 +1,22 @@
 """Any causal language model of transformers, run through its own forward pass."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from mentored.gpu_impl.models.costs import Cost
 from mentored.gpu_impl.models.positions import context_length
 from mentored.gpu_impl.models.runner import ModelInfo, Runner, Scores, Wanted, upload, wanted_places
-from mentored.spec.errors import MentoredError
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# Not cuDNN's, which plans anew for every shape, and every pass has a new one.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 _Entries = list[tuple[Tensor, Tensor] | None]  # keys and values [1, heads, length, size] by layer
 
@@ -42,19 +46,8 @@ class GeneralRunner(Runner[GeneralRow]):
     def __init__(self, model: Any, cost: Cost, kernels: str, device: torch.device) -> None:
         self._model = model
         self._accepts = inspect.signature(model.forward).parameters
-        self._cache_name = "cache" if "cache" in self._accepts else "past_key_values"
-        config = model.config.get_text_config(decoder=True)
-        head = model.get_output_embeddings()
-        vocabulary = getattr(head, "out_features", config.vocab_size)
-        self.info = ModelInfo(
-            vocabulary,
-            context_length(config),
-            getattr(head, "in_features", config.hidden_size),
-            device,
-            cost,
-            kernels,
-            _cache_bytes(config, model.dtype),
-        )
+        self._cache_name = cache_argument(self._accepts) or ""
+        self.info = info_of(model, cost, kernels, device)
 
     def admit(self, ids: Sequence[int] = ()) -> GeneralRow:
         return GeneralRow([], 0)
@@ -87,7 +80,7 @@ class GeneralRunner(Runner[GeneralRow]):
         if "logits_to_keep" in self._accepts and wanted != "all":
             skipped = max(0, min(counts) - 1)
             options["logits_to_keep"] = fed - skipped
-        output = self._model(input_ids=tokens, output_hidden_states=hidden, **options)
+        output = forward(self._model, tokens, hidden, options)
         for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
             own = slice(index, index + 1), slice(None), slice(past - row.length, None)
             row.entries = [
@@ -140,22 +133,28 @@ class GeneralRunner(Runner[GeneralRow]):
         return Scores(torch.cat(logits), torch.cat(states) if hidden else None)
 
 
-def require_rewindable(model: Any) -> None:
-    """Refuse a model whose state is more than a list of keys and values."""
-    name = type(model).__name__
-    if model.config.is_encoder_decoder or not model.can_generate():
-        raise MentoredError(f"{name} is not a causal language model")
-    accepts = inspect.signature(model.forward).parameters
-    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
-    if (
-        getattr(model, "_is_stateful", False)
-        or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
-        or not {"cache", "past_key_values"} & accepts.keys()
-    ):
-        raise MentoredError(
-            f"{name} keeps a state that cannot be rewound after a rejected draft (a recurrent"
-            " layer, or no key-value cache), so it cannot be used"
-        )
+def forward(model: Any, tokens: Tensor, hidden: bool, options: dict[str, Any]) -> Any:
+    with sdpa_kernel(_ATTENTION):
+        return model(input_ids=tokens, output_hidden_states=hidden, **options)
+
+
+def cache_argument(parameters: Container[str]) -> str | None:
+    """What a forward pass calls its cache, which differs between releases of transformers."""
+    return next((name for name in _CACHE_NAMES if name in parameters), None)
+
+
+def info_of(model: Any, cost: Cost, kernels: str, device: torch.device) -> ModelInfo:
+    config = model.config.get_text_config(decoder=True)
+    head = model.get_output_embeddings()
+    return ModelInfo(
+        getattr(head, "out_features", config.vocab_size),
+        context_length(config),
+        getattr(head, "in_features", config.hidden_size),
+        device,
+        cost,
+        kernels,
+        _cache_bytes(config, model.dtype),
+    )
 
 
 def _cache_bytes(config: Any, dtype: torch.dtype) -> int:

@@ -55,9 +55,12 @@ class ModelInfo:
     cache_bytes: int  # of keys and values, for one token
     skips_padding: bool = False  # else every row of a pass costs as much as its longest
     rewindable: bool = True  # else a rejected draft cannot be taken back
+    reads_prompts_whole: bool = False
 
     @property
     def prefill_chunk(self) -> int:
+        if self.reads_prompts_whole:
+            return self.context
         return _CPU_CHUNK if self.device.type == "cpu" else _GPU_CHUNK
 
 

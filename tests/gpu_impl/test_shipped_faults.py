@@ -137,20 +137,6 @@ def test_rollback_past_a_sliding_window(path, monkeypatch):
     assert result.token_ids == greedy(target, [1, 2], 20)
 
 
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("mamba", {}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_attention_heads": 8}),
-    ],
-)
-def test_a_recurrent_state_is_refused(family, options):
-    model = tiny(family, hidden_size=16, intermediate_size=16, num_hidden_layers=2, **options)
-    for target, draft in ((model, tiny()), (tiny(), model)):
-        with pytest.raises(MentoredError, match="cannot be rewound"):
-            Decoder(target, draft)
-
-
 def test_processors_see_each_positions_own_prefix():
     model = constant([0.01, 0.01, 0.01, 0.01, 0.06, 0.9])
     result = lossless(model, "lookup").generate([1, 5, 5, 5, 0, 1], 3, 0, no_repeat_ngram_size=2)

@@ -9,6 +9,8 @@ import transformers
 from scipy.stats import chisquare
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from mentored import Decoder
+
 FALSE_ALARM = 1e-4
 WINDOW = 4
 _LLAMA_LIKE = {
@@ -27,25 +29,54 @@ FAMILIES = {
     "mistral": {**_LLAMA_LIKE, "sliding_window": WINDOW},
     "qwen2": {**_LLAMA_LIKE, **_QWEN},
     "qwen3": {**_LLAMA_LIKE, **_QWEN, "head_dim": 20},
+    "phi3": {**_LLAMA_LIKE, "sliding_window": WINDOW},
+    "gemma": {**_LLAMA_LIKE, "head_dim": 8},
     "gemma2": {**_LLAMA_LIKE, **_GEMMA},
     "gemma3_text": {**_LLAMA_LIKE, **_GEMMA},
+}
+_MAMBA = {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}
+RECURRENT = {
+    "qwen3_5_text": {
+        **_LLAMA_LIKE,
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    },
+    "lfm2": {**_LLAMA_LIKE, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "jamba": {
+        **_LLAMA_LIKE,
+        "num_experts": 1,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "mamba_d_state": 4,
+    },
+    "mamba": _MAMBA,
+    "mamba2": {**_MAMBA, "num_heads": 4, "head_dim": 16, "n_groups": 2, "chunk_size": 8},
 }
 
 
 def tiny(family="llama", vocabulary=3, seed=0, context=128, spread=0.2, **options):
     """Random weights, large enough that every token of the prefix matters. It has no EOS."""
-    options = {**FAMILIES.get(family, {}), "tie_word_embeddings": False, **options}
+    options = {**(FAMILIES | RECURRENT).get(family, {}), "tie_word_embeddings": False, **options}
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     config = transformers.AutoConfig.for_model(
         family, vocab_size=vocabulary, max_position_embeddings=context, **{**ids, **options}
     )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    return randomised(transformers.AutoModelForCausalLM.from_config(config), seed, spread)
+
+
+def randomised(model, seed=0, spread=0.2):
+    family = model.config.model_type
+    gains_add_one = "gemma" in family or "qwen3_5" in family
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            is_gain = weight.ndim == 1 and name.endswith("weight") and "gemma" not in family
+            is_gain = weight.ndim == 1 and name.endswith("weight") and not gains_add_one
             weight.copy_(is_gain + spread * torch.randn(weight.shape, generator=generator))
-    return model
+    return model.eval()
 
 
 def constant(probabilities, context=128):
@@ -128,3 +159,16 @@ def greedy(model, prompt, length, **settings):
     ids = torch.tensor([prompt], device=model.device)
     output = model.generate(ids, max_new_tokens=length, do_sample=False, **settings)
     return output[0, len(prompt) :].tolist()
+
+
+def assert_greedy(target, model, draft, length=10, **options):
+    """`target` gives `model`'s greedy tokens, alone and in a ragged batch. `draft` is poor."""
+    prompts = [[3, 1, 4, 1, 5, 3, 1], [2], [6, 5, 6, 5]]
+    expected = [greedy(model, prompt, length) for prompt in prompts]
+    assert len({token for tokens in expected for token in tokens}) > 3  # or little is tested
+    for source in (draft, "lookup"):
+        decoder = Decoder(target, source, "lossless", draft_length=3, **options)
+        assert decoder.generate(prompts[0], length, temperature=0).token_ids == expected[0]
+        results = decoder.generate_batch(prompts, length, temperature=0)
+        assert [result.token_ids for result in results] == expected
+        assert any(result.stats.accepted < result.stats.drafted for result in results)

@@ -19,7 +19,6 @@ from mentored.gpu_impl.loading.sources import Source
 from mentored.gpu_impl.methods.saguaro.link import Link
 from mentored.gpu_impl.methods.saguaro.protocol import TARGET_RANK
 from mentored.gpu_impl.models import repacking
-from mentored.gpu_impl.models.general_runner import require_rewindable
 from mentored.spec.errors import MentoredError
 
 SETUP, STORE, READY = "setup.json", "store", "ready"  # in a folder that only this user can read
@@ -95,12 +94,10 @@ class WorkerProcess:
 
 
 def _on_disk(draft: Source, spare: Path) -> Path:
-    """A folder that holds the draft as safetensors."""
+    """A path from which the draft can be loaded."""
     model: Any = draft.loaded
     if model is None:
-        draft.checkpoint  # noqa: B018 - downloads the weights, where the user sees the progress
-        return draft.folder
-    require_rewindable(model)
+        return draft.downloaded()  # here, where the user sees the progress
     homes = ("transformers.", "torch.nn.")
     stock = all(type(part).__module__.startswith(homes) for part in model.modules())
     if not stock or repacking.is_customised(model):

@@ -1,0 +1,1 @@
+"""llama.cpp's GGUF files, as the config, tokenizer and weights of a transformers model."""

@@ -1,0 +1,62 @@
+"""What every kind of stored model offers: a folder, a GGUF file or a LoRA adapter."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mentored.gpu_impl.loading.checkpoint import Checkpoint
+from mentored.gpu_impl.loading.runnable import model_class
+from mentored.spec.errors import MentoredError
+
+
+class StoredModel(ABC):
+    """Errors say what is wrong, and leave it to `Source` to say with which model."""
+
+    config: Any
+    path: Path
+
+    @abstractmethod
+    def checkpoint(self) -> Checkpoint:
+        """Downloads the weights, if they are not on disk."""
+
+    @abstractmethod
+    def tokenizer(self) -> Any:
+        """None if it has none."""
+
+    @abstractmethod
+    def generation_config(self) -> Any: ...
+
+    @abstractmethod
+    def load(self, dtype: torch.dtype | str, device_map: torch.device | str | None) -> Any:
+        """As a transformers model."""
+
+    def download_size(self) -> int:
+        """The bytes of weights that are still on the Hub; 0 if there are none, or none stated."""
+        return 0
+
+
+def from_pretrained(config: Any, weights: Path | Checkpoint, **options: Any) -> Any:
+    """The transformers model of a folder's weights, or of these."""
+    if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # the default leaves the cap out
+    if isinstance(weights, Checkpoint):
+        options["state_dict"] = dict(weights.dequantised())
+    kind = model_class(config)
+    if not isinstance(config, kind.config_class):  # transformers loads the text model alone
+        whole, config = config, config.get_text_config(decoder=True)
+        if hasattr(whole, "quantization_config"):
+            config.quantization_config = whole.quantization_config
+    model, report = kind.from_pretrained(
+        weights if isinstance(weights, Path) else None,
+        config=config,
+        use_safetensors=True,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise MentoredError(
+            f"it is not a whole causal language model: it lacks the weight {missing[0]}"
+        )
+    return model

@@ -1,0 +1,112 @@
+"""Folders as people have them: odd shards, multimodal checkpoints and Mistral's extra files."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from mentored import Decoder
+from mentored.gpu_impl.models import repacking
+from mentored.gpu_impl.models.kv_cache import SlotRunner
+from mentored.gpu_impl.models.linear import Packer
+from tests.gpu_impl.models.test_runners import YARN, logits_of, runner_of
+from tests.gpu_impl.paths import take
+from tests.gpu_impl.toys import (
+    FAMILIES,
+    RECURRENT,
+    assert_greedy,
+    byte_tokenizer,
+    greedy,
+    randomised,
+    saved,
+    tiny,
+)
+
+VOCABULARY = 40
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+VISION |= {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "depth": 1}
+QWEN_VISION |= {"out_hidden_size": 32, "num_position_embeddings": 4}
+
+
+@pytest.mark.parametrize("path", ["native", "general"])
+@pytest.mark.parametrize("listed", [0, -1])
+@torch.inference_mode()
+def test_of_a_tensor_in_two_shards_the_index_wins(listed, path, tmp_path, monkeypatch):
+    model = tiny(vocabulary=VOCABULARY)
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    shards = sorted(tmp_path.glob("*.safetensors"))
+    right, wrong = shards[listed], shards[-1 - listed]
+    name, tensor = next(iter(load_file(right).items()))
+    save_file({k: v.clone() for k, v in load_file(wrong).items()} | {name: -tensor}, wrong)
+    logits = logits_of(runner_of(tmp_path, take(path, monkeypatch)), [1, 2, 3])
+    torch.testing.assert_close(logits, model(torch.tensor([[1, 2, 3]])).logits[0])
+
+
+@pytest.mark.parametrize("path", ["native", "general"])
+def test_yarn_stretches_the_context(path, tmp_path, monkeypatch):
+    model, prompt = tiny("qwen2", VOCABULARY, context=32, rope_parameters=YARN), [*range(40)] * 3
+    decoder = Decoder(saved(model, tmp_path), method="plain", device=take(path, monkeypatch))
+    assert decoder.generate(prompt, 99, temperature=0).token_ids == greedy(model, prompt, 8)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_what_transformers_keeps_in_float32_is_not_rounded(dtype, tmp_path, monkeypatch):
+    experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    model = tiny("glm4_moe", **FAMILIES["llama"], **experts)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(saved(model, tmp_path), dtype=dtype)
+    assert {weight.dtype for weight in theirs.parameters()} == {dtype, torch.float32}
+    packer = Packer(torch.device(take("torch", monkeypatch)), dtype, dtype)
+    packer.arithmetic = dtype  # as on a GPU
+    for source in (model, theirs):
+        ours, _, _ = repacking.prepared(source, packer)
+        expected = dict(theirs.named_parameters())
+        torch.testing.assert_close(dict(ours.named_parameters()), expected, atol=0, rtol=0)
+
+
+def multimodal(kind, family, vision=VISION, **options):
+    text = (FAMILIES | RECURRENT)[family] | {"vocab_size": VOCABULARY, "model_type": family}
+    text |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=dict(vision), **options
+    )
+    return randomised(transformers.AutoModelForImageTextToText.from_config(config), seed=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "options", "is_tuned"),
+    [
+        ("gemma3", "gemma3_text", {"mm_tokens_per_image": 4}, False),
+        ("mistral3", "mistral", {"tie_word_embeddings": False}, True),
+        ("llava", "llama", {}, True),
+        ("idefics3", "llama", {"pad_token_id": None}, True),
+        ("smolvlm", "llama", {"pad_token_id": None}, True),
+        ("llava_next", "llama", {}, False),
+        ("qwen3_5", "qwen3_5_text", {"vision": QWEN_VISION}, False),
+    ],
+)
+def test_the_text_model_of_a_multimodal_checkpoint(kind, family, options, is_tuned, tmp_path):
+    model = multimodal(kind, family, **options)
+    folder = saved(model, tmp_path)
+    assert isinstance(runner_of(folder), SlotRunner) == is_tuned
+    assert_greedy(folder, model, tiny(vocabulary=VOCABULARY), length=6)
+
+
+def test_a_mistral_folder_keeps_its_template_beside_mistral_common(tmp_path, monkeypatch):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "[INST]{{ messages[0].content }}[/INST]"
+    saved(tiny("mistral", 256), tmp_path, tokenizer)
+    (tmp_path / "tekken.json").write_text(json.dumps({}))
+    asked = []
+
+    def use_mistral_format(*_, mistral_format=None, **__):
+        asked.append(mistral_format)
+        return mistral_format is not False  # as it answers when mistral-common is installed
+
+    automatic = transformers.models.auto.tokenization_auto
+    monkeypatch.setattr(automatic, "_use_mistral_format", use_mistral_format)
+    for options in ({}, {"tokenizer": tmp_path}):
+        assert Decoder(tmp_path, **options).tokenizer.chat_template == tokenizer.chat_template
+    assert None not in asked
