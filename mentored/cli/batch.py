@@ -17,13 +17,14 @@ from mentored.files.journal import Journal
 from mentored.files.paths import as_path, same_file
 from mentored.files.prompts import PromptRow, read_prompts
 from mentored.files.results_table import write_csv
+from mentored.files.sheets import PARQUET, WORKBOOKS
 from mentored.files.template import Template
 from mentored.spec.errors import MentoredError
 
 if TYPE_CHECKING:
     from mentored.gpu_impl.engine import Engine, Pair, Request
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".parquet")
+_OTHER_TABLES = (".tsv", *WORKBOOKS, *PARQUET)
 
 
 def run(args: argparse.Namespace, settings: dict[str, Any], template: Template | None) -> int:
@@ -64,10 +65,12 @@ def _journal_path(args: argparse.Namespace) -> str:
     exists = os.path.lexists(check_writable(output))
     if same_file(output, args.input):
         raise MentoredError(f"{output} is the input file. Choose another output file")
-    if args.format is None and output.lower().endswith(_TABLE_SUFFIXES):
+    if args.format is None and output.lower().endswith((".csv", *_OTHER_TABLES)):
         warnings.warn(f"{output} will hold JSON Lines. For a table, use --format csv", stacklevel=2)
     if args.format != "csv":
         return output
+    if output.lower().endswith(_OTHER_TABLES):
+        raise MentoredError(f"{output} would hold CSV, so end its name in .csv")
     beside = f"{output}.jsonl"
     if exists and not as_path(beside).exists():
         raise MentoredError(

@@ -20,6 +20,8 @@ def _weights_on_disk(model: str) -> list[Path]:
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(OSError, ValueError):  # loading will say what is wrong with the name
+        if Path(model).is_file():  # GGUF
+            return [Path(model)]
         config = try_to_load_from_cache(model, "config.json") if not Path(model).is_dir() else None
         folder = Path(config).parent if isinstance(config, str) else Path(model)
         return sorted(folder.glob("model*.safetensors"))

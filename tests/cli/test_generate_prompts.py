@@ -13,6 +13,7 @@ import torch
 from mentored.cli import main
 from mentored.gpu_impl.engine import MethodConfig, capacity
 from tests.cli.chat_models import TOKENIZER, save_model, save_pair
+from tests.gpu_impl.paths import needs_native
 from tests.gpu_impl.toy_tokenizers import TEMPLATES
 
 MODELS = ["generate", "--target", "target", "--draft", "draft"]
@@ -82,6 +83,19 @@ def test_one_prompt(target, flags, messages, options, capsys, monkeypatch):
     assert (len(printed["token_ids"]), printed["rule"]) == (6, "lossless")
 
 
+@needs_native
+def test_the_suggested_draft_works_and_a_rounded_target_is_owned_up_to(target, capsys):
+    arguments = ["generate", "hi", "--target", "target", "--temperature", "0"]
+    assert main([*arguments, "--draft", "self", "--draft-length", "2", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["token_ids"] == greedy(target, chat(("user", "hi")))
+    assert printed["stats"]["accepted"] > 0
+    assert main([*arguments, "--dtype", "int4"]) == 0
+    said = capsys.readouterr().err
+    assert "int4 adds a drift of its own" in said
+    assert "--draft self" not in said
+
+
 def test_a_piped_document_beside_a_prompt_is_named_and_left_unread(target, capsys, monkeypatch):
     with Path("kite.txt").open("rb") as document:
         monkeypatch.setattr(sys, "stdin", document)
@@ -121,6 +135,7 @@ def test_the_line_under_the_text(target, flags, said, capsys):
         (["hi", "--format", "csv"], "--output"),
         ([*FILES, "--file", "kite.txt"], "--template"),
         (FILES, "prompts.jsonl"),
+        ([*FILES, "--output", "results.xlsx", "--format", "csv"], "end its name in .csv"),
     ],
 )
 def test_bad_flags_are_refused_before_a_model_is_sought(target, flags, message, capsys):
@@ -272,8 +287,13 @@ def test_results_of_the_first_release_resume_under_its_defaults(tmp_path, monkey
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
     whole = results()
     keep_first_line()
+    build, dtypes = MethodConfig.build, []
+    monkeypatch.setattr(
+        MethodConfig, "build", lambda self, pair: dtypes.append(pair.dtype) or build(self, pair)
+    )
     assert main([*GREEDY, *FILES, "--draft-length", "3", "--rule", "lossless"]) == 2
     assert main([*GREEDY, *FILES, "--draft-length", "3"]) == 0
+    assert dtypes == [torch.float32]
     for key in ("token_ids", "run"):
         assert [row[key] for row in results()] == [row[key] for row in whole]
     last = whole[-1]
