@@ -28,6 +28,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from hypothesis.strategies import SearchStrategy
 
+from mentored.proofs_checks.proofs.proof import Proof
 from mentored.proofs_checks.trial import Trial
 from mentored.report.page import Table
 from mentored.report.plots import Figure
@@ -42,8 +43,9 @@ _Draw = TypeVar("_Draw", bound=Callable[[], Sequence[Panel]])
 
 
 class Evidence(Enum):
-    """What a passed check shows. None of these is a proof."""
+    """What a passed check shows. Only the first is a proof."""
 
+    PROVED = "proved", "checked by z3 for every input, and evaluated on the reference's answers"
     EXACT = "exact", "rational arithmetic, with no tolerance, on every case tried"
     EXHAUSTIVE = "exhaustive", "rational arithmetic on every case of the grid that the claim states"
     INTERVAL = "interval-bounded", "interval arithmetic that rounds outward, on every case tried"
@@ -60,19 +62,28 @@ class Claim:
     """`check` runs on each of `cases` and on cases drawn from `strategy`.
 
     With `counterexamples`, the claim is expected to be refuted: `check` must reject each of them.
+    With a `proof`, z3 checks that too, and `check` may be None.
     """
 
     id: str
     source: str  # "Theorem 3.4" (of Mentored Decoding), another paper by name, or OURS
     statement: str  # with $LaTeX$, $$displayed LaTeX$$ and `code`
-    evidence: Evidence
-    check: Callable[[Any, Trial], None]
+    evidence: Evidence  # what `check` gives
+    check: Callable[[Any, Trial], None] | None
     code: Sequence[Callable[..., object]] = ()  # the functions and classes under test
     strategy: SearchStrategy[Any] | None = None
     effort: float = 1  # the share of `--examples` that this claim draws: less for a slow check
     cases: Callable[[], Iterable[Any]] = tuple  # worked examples, or a whole grid
     counterexamples: Sequence[Any] = ()
     repaired_by: str | None = None  # the id of the claim that holds in a refuted one's place
+    misprint: bool = False  # whether the paper's own proof has the repaired statement
+    spares: str = ""  # what a refutation does not touch
+    proof: Proof | None = None
+
+    @property
+    def strongest(self) -> Evidence:
+        """The evidence that the claim has if it passes."""
+        return Evidence.PROVED if self.proof else self.evidence
 
 
 @dataclass(frozen=True)
@@ -108,16 +119,33 @@ class Topic:
         cases: Callable[[], Iterable[Any]] = tuple,
         counterexamples: Sequence[Any] = (),
         repaired_by: str | None = None,
+        misprint: bool = False,
+        spares: str = "",
+        proof: Proof | None = None,
     ) -> Callable[[_Check], _Check]:
         """Register the decorated check. The arguments are `Claim`'s."""
 
         def register(check: _Check) -> _Check:
             about = (id, source, " ".join(statement.split()), evidence)
             inputs = (strategy, effort, cases, counterexamples)
-            self.claims.append(Claim(*about, check, code, *inputs, repaired_by))
+            refutation = (repaired_by, misprint, " ".join(spares.split()))
+            self.claims.append(Claim(*about, check, code, *inputs, *refutation, proof))
             return check
 
         return register
+
+    def proved(
+        self,
+        id: str,
+        *,
+        source: str,
+        statement: str,
+        code: Sequence[Callable[..., object]],
+        proof: Proof,
+    ) -> None:
+        """Register a claim whose only cases are those of its proof's tie."""
+        about = (id, source, " ".join(statement.split()), Evidence.EXACT)
+        self.claims.append(Claim(*about, None, code, proof=proof))
 
     def exhibit(self, id: str, title: str, caption: str) -> Callable[[_Draw], _Draw]:
         """Register the decorated function, which returns figures and tables."""

@@ -3,14 +3,15 @@
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import hypothesis
 import mpmath
 from hypothesis import HealthCheck, Phase, Verbosity
 
-from mentored.proofs_checks.claim import Claim
+from mentored.proofs_checks.claim import Claim, Evidence
+from mentored.proofs_checks.proofs.proof import Proof
 from mentored.proofs_checks.trial import Trial, Violation, describe
 
 DEFAULT_EXAMPLES = 200
@@ -18,6 +19,7 @@ DIGITS = 50  # mpmath's working precision inside a check
 
 # Hypothesis would shrink for five minutes, and one fault breaks many claims.
 _SHRINK_STEPS = 60
+_TIE_EFFORT = 0.125
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,14 @@ class Outcome:
     witnesses: list[Witness] = field(default_factory=list)
     gaps: dict[str, float] = field(default_factory=dict)  # the largest of each name
     slacks: dict[str, tuple[float, str]] = field(default_factory=dict)  # the least, with its case
+    obligations: int = 0  # that z3 discharged
+    tied: int = 0  # the cases on which the proof's formulas held of the reference
     seconds: float = 0
+
+    @property
+    def evidence(self) -> Evidence:
+        """A claim that failed is never called proved."""
+        return Evidence.PROVED if self.obligations else self.claim.evidence
 
     def fail(self, case: str, message: str) -> None:
         self.status, self.witnesses = "failed", [Witness(case, message)]
@@ -57,8 +66,10 @@ def run_claim(claim: Claim, seed: int = 0, examples: int = DEFAULT_EXAMPLES) -> 
         with mpmath.workdps(DIGITS):
             if claim.counterexamples:
                 _refute(outcome)
-            else:
+            elif claim.check:
                 _confirm(outcome, seed, examples)
+            if claim.proof and outcome.status == "holds":
+                _prove(outcome, claim.proof, seed, examples)
     except Exception as error:  # the code under test can also break while a case is being made
         outcome.fail("", _explained(error))
     outcome.seconds = time.perf_counter() - start
@@ -68,15 +79,27 @@ def run_claim(claim: Claim, seed: int = 0, examples: int = DEFAULT_EXAMPLES) -> 
 def _refute(outcome: Outcome) -> None:
     outcome.status = "refuted"
     for case in outcome.claim.counterexamples:
-        outcome.tried += 1
         try:
-            outcome.claim.check(case, Trial())
+            _try(outcome, case)
         except Violation as violation:
             outcome.cases += 1
             outcome.witnesses.append(Witness(describe(case), str(violation)))
         else:
             outcome.fail(describe(case), "this counterexample does not refute the statement")
             return
+
+
+def _prove(outcome: Outcome, proof: Proof, seed: int, examples: int) -> None:
+    drawn = replace(outcome.claim, strategy=proof.strategy, effort=_TIE_EFFORT)
+    tie = Outcome(replace(drawn, check=proof.evaluate, cases=lambda: [proof.example]))
+    _confirm(tie, seed, examples)
+    outcome.tied = tie.cases
+    if outcome.claim.check is None:
+        outcome.tried, outcome.cases = tie.tried, tie.cases
+    if tie.status == "failed":
+        outcome.status, outcome.witnesses = tie.status, tie.witnesses
+    else:
+        outcome.obligations = proof.verify()
 
 
 def _confirm(outcome: Outcome, seed: int, examples: int) -> None:
@@ -140,6 +163,7 @@ def _search(outcome: Outcome, seed: int, examples: int) -> None:
 def _try(outcome: Outcome, case: Any) -> Trial:
     trial = Trial()
     outcome.tried += 1
+    assert outcome.claim.check is not None
     outcome.claim.check(case, trial)
     for name, gap in trial.gaps.items():
         outcome.gaps[name] = max(gap, outcome.gaps.get(name, 0.0))

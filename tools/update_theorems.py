@@ -2,16 +2,17 @@
 
 import re
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from pathlib import Path
+from statistics import median_low
 
 from mentored.files.atomic import write_bytes, write_text
 from mentored.proofs_checks.claims import boosting, topics
 from mentored.proofs_checks.claims.helpers import simplex, simulation
-from mentored.proofs_checks.report.results import NOT_CHECKABLE
-from mentored.proofs_checks.runner import Outcome, run_claim
+from mentored.proofs_checks.report.results import NOT_CHECKABLE, kinds, results
+from mentored.proofs_checks.runner import DEFAULT_EXAMPLES, Outcome, run_claim
 from mentored.reference import Curve
 from mentored.report.plots import image
 
@@ -31,7 +32,7 @@ def claims(outcomes: dict[str, Outcome]) -> str:
                 f"`{o.claim.id}`",
                 o.claim.source,
                 o.status if o.status == "holds" else f"**{o.status}**",
-                o.claim.evidence.label,
+                o.evidence.label,
                 f"{o.cases:,}",
             )
             for o in found
@@ -55,11 +56,13 @@ def main() -> None:
     outcomes = {claim.id: run_claim(claim) for topic in topics() for claim in topic.claims}
     if failed := [name for name, outcome in outcomes.items() if outcome.status == "failed"]:
         sys.exit(f"Nothing was written, because these claims failed: {', '.join(failed)}")
-    counts = Counter(outcome.status for outcome in outcomes.values())
-    cases = sum(outcome.cases for outcome in outcomes.values())
+    sorted_claims = kinds(results(list(outcomes.values()), 0, DEFAULT_EXAMPLES)["claims"])
+    count = {kind: len(members) for kind, members in sorted_claims.items()}
+    cases = median_low(claim["cases"] for claim in sorted_claims["tested"])
     sections = {
-        "counts": f"With the default settings, {counts['holds']} claims hold, {counts['refuted']}"
-        f" are refuted and none fails, on {cases:,} cases.",
+        "counts": f"With the default settings, {count['proved']} claims are proved by machine."
+        f" {count['tested']} are only tested, on a median of {cases} cases each."
+        f"\n{count['refuted']} are refuted, {count['misprinted']} are misprinted, and none fails.",
         "agreement": agreement(outcomes["agreement.divergences"]),
         "claims": claims(outcomes),
         "not checkable": "\n".join(f"- {name}. {why}" for name, why in NOT_CHECKABLE.items()),

@@ -22,6 +22,7 @@ from mentored.proofs_checks.claims.helpers.samples import (
     scaled,
     with_margins,
 )
+from mentored.proofs_checks.proofs import boosting as proofs
 from mentored.proofs_checks.strategies import Pair, distributions, pairs
 from mentored.proofs_checks.trial import real
 from mentored.reference import Curve, mentor
@@ -91,6 +92,34 @@ def self_normalised(sample: Sample, trial: Trial) -> None:
         trial.equal(sum(map(abs, weights)), 1, "the total weight")
         trial.at_most(max(map(abs, margins)), 1, "a margin")
     trial.trivial(len(sample.good) == 1)
+
+
+TOPIC.proved(
+    "boosting.update",
+    source="Equation 34",
+    statement=r"""With margins in $[-1, 1]$ and an edge below 1, the update keeps the weights
+    nonnegative and their sum at 1.""",
+    code=[Ensemble],
+    proof=proofs.UPDATE,
+)
+
+TOPIC.proved(
+    "boosting.unravelled",
+    source="Theorem 4.2, a step",
+    statement=r"""After any number $T$ of rounds, an example's weight satisfies
+    $w_{T+1} \prod_t (1 - \mu_t^2) = w_1 \prod_t (1 - \mu_t z_t)$.""",
+    code=[Ensemble],
+    proof=proofs.UNRAVELLED,
+)
+
+TOPIC.proved(
+    "boosting.markov",
+    source="Theorem 4.2, a step",
+    statement=r"""If every example that errs has $\prod_t (1 - \mu_t z_t) \ge \ell > 0$, the weight
+    of errors is at most $\prod_t (1 - \mu_t^2)/\ell$.""",
+    code=[Ensemble.error],
+    proof=proofs.MARKOV,
+)
 
 
 @TOPIC.claim(

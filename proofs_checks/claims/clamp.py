@@ -25,6 +25,8 @@ from mentored.proofs_checks.claims.helpers.definitions import (
     regions,
 )
 from mentored.proofs_checks.claims.helpers.rivals import Contest, contests
+from mentored.proofs_checks.proofs import clamp as proofs
+from mentored.proofs_checks.proofs.optimality import OPTIMAL
 from mentored.proofs_checks.strategies import Pair, pairs
 from mentored.reference import Curve, Solution
 
@@ -93,6 +95,7 @@ def example(row: Row, trial: Trial) -> None:
     evidence=Evidence.EXACT,
     code=[Curve.at_acceptance, Solution],
     strategy=_POINTS,
+    proof=proofs.ACCEPTANCE,
 )
 def acceptance(case: tuple[Pair, Fraction], trial: Trial) -> None:
     (p, q), (solution, a, b) = case[0], _solved(*case)
@@ -111,10 +114,11 @@ def acceptance(case: tuple[Pair, Fraction], trial: Trial) -> None:
     "clamp.optimal",
     source="Theorem 3.12",
     statement=r"""One clamp is optimal for every $f$: no law that accepts as often has a smaller
-    divergence. Rivals are drawn at random and then moved close to the clamp.""",
+    divergence. Zeros and ties are allowed. The test draws rivals close to the clamp.""",
     evidence=Evidence.EXACT,
     code=[Curve.at_acceptance],
     strategy=contests(pairs(3)),
+    proof=OPTIMAL,
 )
 def optimal(contest: Contest, trial: Trial) -> None:
     (p, q), rival = contest

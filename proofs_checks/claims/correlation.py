@@ -1,6 +1,5 @@
 """Section 6: what correlations between models do to the advantage."""
 
-from collections.abc import Iterator
 from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,13 +10,14 @@ from mentored.proofs_checks.claim import Evidence, Topic, Trial
 from mentored.proofs_checks.claims.helpers.definitions import law
 from mentored.proofs_checks.claims.helpers.samples import (
     Sample,
+    candidates,
     margins,
     moment,
     rounds,
     samples,
     with_margins,
 )
-from mentored.proofs_checks.strategies import distributions
+from mentored.proofs_checks.proofs import boosting as proofs
 from mentored.proofs_checks.trial import describe
 from mentored.reference.boosting import Ensemble, best_order, greedy_order, swap_limit
 
@@ -49,6 +49,7 @@ def _moments(sample: Sample) -> list[tuple[Fraction, Fraction, Fraction]]:
     code=[Ensemble],
     strategy=samples(most_models=4),
     effort=0.5,
+    proof=proofs.RECURRENCE,
 )
 def recurrence(sample: Sample, trial: Trial) -> None:
     if moments := _moments(sample):
@@ -86,6 +87,7 @@ def _check_growth(sample: Sample, delta: Fraction, trial: Trial) -> None:
         Correlated(Sample([[(1, 0)]] * 3, [(0,)], law("1")), Fraction(0), Fraction(1, 2))
     ],
     repaired_by="correlation.growth",
+    spares=r"""Equation 60, Lemma 6.4 and the bounds of Theorems 4.2 and 4.8 stand.""",
 )
 def growth_as_printed(case: Correlated, trial: Trial) -> None:
     sample, beta, delta = case
@@ -156,17 +158,6 @@ def _swap(sample: Sample) -> _Swap | None:
     )
 
 
-@st.composite
-def candidates(draw: st.DrawFn) -> Sample:
-    """Two models, the one with the larger edge first and facing the right way."""
-    weights = draw(distributions(4))
-    margin = st.integers(-4, 4).map(lambda n: Fraction(n, 4))
-    models = [[Fraction(1), *(draw(margin) for _ in range(3))] for _ in range(2)]
-    other, best = sorted(models, key=lambda z: abs(moment(weights, z)))
-    sign = 1 if moment(weights, best) > 0 else -1
-    return with_margins([[sign * z for z in best], other], weights)
-
-
 @TOPIC.claim(
     "correlation.swap",
     source="Lemma 6.4",
@@ -177,6 +168,7 @@ def candidates(draw: st.DrawFn) -> Sample:
     code=[swap_limit, greedy_order, best_order],
     strategy=candidates(),
     cases=lambda: [_NEAR_THE_LIMIT],
+    proof=proofs.SWAP,
 )
 def swap(sample: Sample, trial: Trial) -> None:
     if found := _swap(sample):
@@ -190,11 +182,13 @@ def swap(sample: Sample, trial: Trial) -> None:
     "correlation.limit_as_printed",
     source="Lemma 6.4",
     statement=r"""The covariance below which taking the weaker model first wins is less than
-    0.34. (A misprint: the proof has 0.35.)""",
+    0.34. (The proof has 0.35.)""",
     evidence=Evidence.EXACT,
     code=[Ensemble],
     counterexamples=[_NEAR_THE_LIMIT],
     repaired_by="correlation.limit",
+    misprint=True,
+    spares=r"""The rest of the lemma, which says exactly when swapping wins, stands.""",
 )
 def limit_as_printed(sample: Sample, trial: Trial) -> None:
     if (found := _swap(sample)) and found.wins:
@@ -203,19 +197,11 @@ def limit_as_printed(sample: Sample, trial: Trial) -> None:
         trial.require(abs(found.covariance) < Fraction(34, 100), failure)
 
 
-def _edge_pairs() -> Iterator[tuple[Fraction, Fraction]]:
-    return ((Fraction(m, 100), Fraction(n, 100)) for m in range(1, 100) for n in range(1, m))
-
-
-@TOPIC.claim(
+TOPIC.proved(
     "correlation.limit",
     source="Lemma 6.4, repaired",
-    statement=r"""$\rho < 6 - 4\sqrt{2}$, which is about 0.3431. The grid: every
-    $0 < \nu < \mu < 1$ in hundredths.""",
-    evidence=Evidence.EXHAUSTIVE,
+    statement=r"""For $0 < \nu < \mu < 1$, the limit $\rho$ is below $6 - 4\sqrt{2}$, which is about
+    0.3431.""",
     code=[swap_limit],
-    cases=_edge_pairs,
+    proof=proofs.LIMIT,
 )
-def limit(edges: tuple[Fraction, Fraction], trial: Trial) -> None:
-    rho = swap_limit(*edges)
-    trial.require(0 < rho < 6 and (6 - rho) ** 2 > 32, f"ρ = {rho} is out of range")

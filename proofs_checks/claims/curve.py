@@ -26,6 +26,7 @@ from mentored.proofs_checks.claims.helpers.definitions import (
     smooth,
 )
 from mentored.proofs_checks.claims.helpers.simulation import ACCEPTANCE, A, B, K, costs, relation
+from mentored.proofs_checks.proofs import clamp as proofs
 from mentored.proofs_checks.strategies import Pair, divergences, pairs
 from mentored.proofs_checks.trial import real
 from mentored.reference import Curve
@@ -93,6 +94,7 @@ def breakpoints(pair: Pair, trial: Trial) -> None:
     evidence=Evidence.EXACT,
     code=[Curve.at_a, Curve.at_b, Curve.at_acceptance],
     strategy=st.tuples(_PAIRS, SHARES),
+    proof=proofs.INTERPOLATION,
 )
 def query(case: tuple[Pair, Fraction], trial: Trial) -> None:
     pair, share = case
@@ -187,6 +189,7 @@ _ONE_SIDED = smooth("f(z) = max(z − 1, 0)²", lambda z: max(z - 1, 0) ** 2, la
     code=[Curve.at_acceptance],
     counterexamples=[(Pair(law("3/4 1/4"), law("1/2 1/2")), _ONE_SIDED)],
     repaired_by="curve.convex",
+    spares=r"""Convexity, the “if” direction and the slope at lossless decoding stand.""",
 )
 def strict_only_if(case: tuple[Pair, Generator], trial: Trial) -> None:
     pair, f = case

@@ -1,6 +1,8 @@
 """DIVERSED: verification against a mixture of the two models."""
 
 from fractions import Fraction
+from itertools import product
+from math import prod
 from typing import Any, NamedTuple
 
 import mpmath
@@ -22,10 +24,12 @@ from mentored.proofs_checks.claims.helpers.definitions import (
     overlap,
 )
 from mentored.proofs_checks.claims.helpers.rivals import near
+from mentored.proofs_checks.proofs import total_variation as proofs
 from mentored.proofs_checks.strategies import MarkovModel, Pair, model_pairs, pairs
 from mentored.proofs_checks.trial import real
 from mentored.reference import Curve, mentor
 from mentored.reference.diversed import static_ensemble, survival
+from mentored.reference.duals import emitted
 from mentored.reference.verification import round_law
 from mentored.report.plots import chart
 
@@ -33,11 +37,9 @@ TOPIC = Topic(
     "DIVERSED",
     order=52,
     about=r"""Wang et al., arXiv 2604.07622, verify against $\pi = wp + (1 - w)q$, with $w$ fixed or
-    set at each position by a trained head. Here $w$ weights the draft. The statements follow the
-    authors' project page and code; the closed forms are derived here.""",
+    set at each position by a trained head. Here $w$ weights the draft: the paper's $w$ is our
+    $1 - w$, and it swaps the letters $p$ and $q$. Numbers are those of its version 1.""",
 )
-
-_SOURCE = "Wang et al."
 
 
 class Mixture(NamedTuple):
@@ -57,7 +59,7 @@ _WORKED = Mixture(EXAMPLE, Fraction(1, 5))
 
 @TOPIC.claim(
     "diversed.static",
-    source=_SOURCE,
+    source="DIVERSED, Lemma 1",
     statement=r"""The static ensemble keeps a draft with chance $w + (1 - w)\min(1, q/p)$ and
     corrects from $(q - p)_+$. So $P = 1 - (1 - w)\mathrm{TV}(p, q)$ and
     $\mathrm{TV}(\pi, q) = w\mathrm{TV}(p, q)$.""",
@@ -65,26 +67,39 @@ _WORKED = Mixture(EXAMPLE, Fraction(1, 5))
     code=[static_ensemble, mentor],
     strategy=_MIXTURES,
     cases=lambda: [_WORKED],
+    proof=proofs.STATIC,
 )
 def static(case: Mixture, trial: Trial) -> None:
     (p, q), found = case.pair, static_ensemble(*case.pair, case.weight)
     kept = [x * r for x, r in zip(p, found.keep, strict=True)]
-    emitted = [x + (1 - sum(kept)) * s for x, s in zip(kept, found.residual, strict=True)]
-    for pi in (emitted, found.distribution, mentor(p, q, f"ensemble={case.weight}")):
+    played = [x + (1 - sum(kept)) * s for x, s in zip(kept, found.residual, strict=True)]
+    for pi in (played, found.distribution, mentor(p, q, f"ensemble={case.weight}")):
         trial.equal(pi, case.pi, "π")
     trial.equal([found.acceptance] * 2, [sum(kept), overlap(p, case.pi)], "the acceptance")
     trial.equal(found.total_variation, excess(case.pi, q), "the total variation")
     trial.trivial(p == q)
 
 
+TOPIC.proved(
+    "diversed.front",
+    source="DIVERSED, Theorem 1",
+    statement=r"""Among rules that keep a draft at least as often as lossless decoding, to which the
+    paper confines itself, $(r, s)$ is Pareto-optimal in rejection and total variation exactly when
+    $(1 - P) + \mathrm{TV}(\pi, q) = \mathrm{TV}(p, q)$. Otherwise a mixture is better in both.""",
+    code=[emitted, mentor],
+    proof=proofs.FRONT,
+)
+
+
 @TOPIC.claim(
     "diversed.pareto",
-    source=_SOURCE,
+    source="DIVERSED, Proposition 1",
     statement=r"""Every $\pi$ has $(1 - P) + \mathrm{TV}(\pi, q) \ge \mathrm{TV}(p, q)$, and every
     mixture of probabilities attains it.""",
     evidence=Evidence.EXACT,
     code=[mentor],
     strategy=_MIXTURES.flatmap(lambda case: st.tuples(st.just(case), near(case.pi))),
+    proof=proofs.PARETO,
 )
 def pareto(contest: tuple[Mixture, Law], trial: Trial) -> None:
     ((p, q), weight), rival = contest
@@ -96,12 +111,14 @@ def pareto(contest: tuple[Mixture, Law], trial: Trial) -> None:
 
 @TOPIC.claim(
     "diversed.logits",
-    source=f"{OURS}, on the code of {_SOURCE}",
+    source=f"{OURS}, on DIVERSED's code",
     statement=r"""A mixture of logits, $\pi \propto p^w q^{1-w}$, as in the released training code,
     also attains $(1 - P) + \mathrm{TV}(\pi, q) = \mathrm{TV}(p, q)$.""",
     evidence=Evidence.FLOATING,
     counterexamples=[Mixture(Pair(law("1/20 1/4 7/10"), law("1/2 3/10 1/5")), Fraction(1, 2))],
     repaired_by="diversed.pareto",
+    spares=r"""The paper mixes probabilities, as this library does, and its statements are about
+    that mixture.""",
 )
 def logits(case: Mixture, trial: Trial) -> None:
     (p, q), w = case.pair, real(case.weight)
@@ -132,6 +149,88 @@ def dominated(case: Mixture, trial: Trial) -> None:
     trial.trivial(clamp == case.pi)
 
 
+@TOPIC.claim(
+    "diversed.kernel",
+    source="DIVERSED, Lemma 2",
+    statement=r"""Given that lossless verification keeps it, a drafted token has the law
+    $\tilde m = \min(p, q)/(1 - \mathrm{TV}(p, q))$.""",
+    evidence=Evidence.EXACT,
+    code=[round_law],
+    strategy=pairs(zeros=True),
+    effort=0.5,
+)
+def kernel(pair: Pair, trial: Trial) -> None:
+    p, q = pair
+    kept = [Fraction(0)] * len(p)
+    for (count, tokens), chance in round_law(lambda _: p, lambda _: q, "lossless", 1).items():
+        kept[tokens[0]] += count * chance
+    if any(kept):
+        expected = [min(x, y) / (1 - excess(p, q)) for x, y in zip(p, q, strict=True)]
+        trial.equal([chance / sum(kept) for chance in kept], expected, "the law of a kept draft")
+        trial.trivial(p == q)
+
+
+class Rounds(NamedTuple):
+    draft: MarkovModel
+    target: MarkovModel
+    draft_length: int
+
+
+def _check_expected_length(case: Rounds, extra_factors: int, trial: Trial) -> None:
+    """An extra factor depends on a token that the expectation does not draw: it reads the last."""
+    draft, target, drafts = case
+
+    def accepted(text: tuple[int, ...]) -> Any:
+        return overlap(draft(text), target(text))
+
+    formula = Fraction(0)
+    for t in range(1, drafts + 1):
+        for text in product(range(len(target(()))), repeat=t - 1):
+            prefixes = [text[:i] for i in range(t + extra_factors)]
+            steps = zip(prefixes, text, strict=False)
+            chance = prod(min(draft(x)[y], target(x)[y]) / accepted(x) for x, y in steps)
+            formula += chance * prod(map(accepted, prefixes))
+    outcomes = round_law(draft, target, "lossless", drafts).items()
+    trial.equal(sum(kept * mass for (kept, _), mass in outcomes), formula, "the mean length")
+    trial.trivial(draft == target)
+
+
+@TOPIC.claim(
+    "diversed.expected_as_printed",
+    source="DIVERSED, Theorem 2",
+    statement=r"""Lossless decoding keeps on average
+    $\sum_{t=1}^{K} E[\prod_{i=0}^{t} P(x_1 \dots x_i)]$ of $K$ drafts, where $P$ is the acceptance
+    after a prefix and $x_1 \dots x_{t-1}$ are drawn from $\tilde m$. (Its proof has $t$ factors,
+    not $t + 1$, as far as its equation 9.)""",
+    evidence=Evidence.EXACT,
+    code=[round_law],
+    counterexamples=[
+        Rounds(MarkovModel({(): law("3/4 1/4")}), MarkovModel({(): law("1/4 3/4")}), 1)
+    ],
+    repaired_by="diversed.expected",
+    misprint=True,
+    spares="The theorem stands with the product ended one factor sooner.",
+)
+def expected_as_printed(case: Rounds, trial: Trial) -> None:
+    _check_expected_length(case, 1, trial)
+
+
+@TOPIC.claim(
+    "diversed.expected",
+    source="DIVERSED, Theorem 2, repaired",
+    statement=r"""The mean number of drafts kept is
+    $\sum_{t=1}^{K} E[\prod_{i=0}^{t-1} P(x_1 \dots x_i)]$.""",
+    evidence=Evidence.EXACT,
+    code=[round_law],
+    strategy=st.builds(
+        lambda models, k: Rounds(models[0], models[1], k), model_pairs(3), st.integers(1, 3)
+    ),
+    effort=0.3,
+)
+def expected(case: Rounds, trial: Trial) -> None:
+    _check_expected_length(case, 0, trial)
+
+
 class Chain(NamedTuple):
     models: tuple[MarkovModel, MarkovModel]
     weights: list[Fraction]  # after each token, and then at the start
@@ -140,11 +239,11 @@ class Chain(NamedTuple):
 
 @TOPIC.claim(
     "diversed.length",
-    source=_SOURCE,
-    statement=r"""With $m = \min(p, \pi)$, a round keeps at least $k$ drafts with probability
-    $\sum_{x} \prod_{j \le k} m(x_j \mid x_1 \dots x_{j-1})$, and the expected accepted length is
-    the sum of these. No independence is assumed: here $w$ depends on the last token. For Markov
-    models they are row sums of the powers of the matrix $m$.""",
+    source=OURS,
+    statement=r"""Under any rule, with $m = \min(p, \pi)$, a round keeps at least $k$ drafts with
+    probability $\sum_{x} \prod_{j \le k} m(x_j \mid x_1 \dots x_{j-1})$, and the expected
+    accepted length is the sum of these. No independence is assumed: here $w$ depends on the last
+    token. For Markov models they are row sums of the powers of the matrix $m$.""",
     evidence=Evidence.EXACT,
     code=[survival, round_law],
     strategy=st.builds(

@@ -16,6 +16,7 @@ from mentored.proofs_checks.claims.helpers.definitions import (
     ratios,
 )
 from mentored.proofs_checks.claims.helpers.rivals import Contest, contests
+from mentored.proofs_checks.proofs import optimality as proofs
 from mentored.proofs_checks.strategies import Pair, divergences, pairs
 from mentored.reference import Curve
 from mentored.reference.duals import certificate, dual_value, duality_gap, multipliers
@@ -33,6 +34,7 @@ TOPIC = Topic("Certificates", order=38)
     evidence=Evidence.EXACT,
     code=[certificate, Curve.at_acceptance],
     strategy=contests(pairs(zeros=True)),
+    proof=proofs.CERTIFICATE,
 )
 def one_certificate(contest: Contest, trial: Trial) -> None:
     (p, q), rival = contest
@@ -63,6 +65,7 @@ def one_certificate(contest: Contest, trial: Trial) -> None:
     code=[multipliers, dual_value, duality_gap],
     strategy=st.tuples(pairs(ties=False), st.sampled_from(RATIONAL), SHARES, SHARES),
     effort=0.5,
+    proof=proofs.GAP,
 )
 def gap(case: tuple[Pair, Generator, Fraction, Fraction], trial: Trial) -> None:
     pair, f, share, factor = case

@@ -133,6 +133,8 @@ def _one_example(target: tuple[int, ...], draft: tuple[int, ...]) -> Sample:
         _one_example((1, -1, 0), (1, 1, -1)),
     ],
     repaired_by="ensemble.optimal",
+    spares=r"""Theorem 4.8 is about the clamp, not the geometric ensemble, and stands. So does
+    Lemma 4.5.""",
 )
 def optimal_as_printed(case: Pair | Sample, trial: Trial) -> None:
     p, q, _, ensemble, _ = _setting(case)
@@ -166,6 +168,8 @@ def optimal(case: tuple[Pair, Fraction], trial: Trial) -> None:
     evidence=Evidence.INTERVAL,
     counterexamples=[Pair(law("0.001 0.999"), law("0.5 0.5"))],
     repaired_by="ensemble.distance",
+    spares=r"""The bound stands for rescaled outputs on the sample, which the boosting results are
+    about.""",
 )
 def distance_as_printed(pair: Pair, trial: Trial) -> None:
     _, q, share, ensemble, _ = _setting(pair)
@@ -216,6 +220,8 @@ def distance_rescaled(sample: Sample, trial: Trial) -> None:
     evidence=Evidence.INTERVAL,
     counterexamples=[_one_example((1, 0), (10, 9))],
     repaired_by="ensemble.advantage",
+    spares=r"""The bound stands whenever the clamp (49) is active. Theorem 4.2 does not need
+    it.""",
 )
 def advantage_as_printed(sample: Sample, trial: Trial) -> None:
     _, _, share, _, (first, second) = _setting(sample)

@@ -7,9 +7,17 @@ import mpmath
 from hypothesis import strategies as st
 
 from mentored.proofs_checks.claim import OURS, Evidence, Topic, Trial
-from mentored.proofs_checks.claims.helpers.definitions import KL, TOLERANCE, Law, clamp, overlap
+from mentored.proofs_checks.claims.helpers.definitions import (
+    KL,
+    ODDS,
+    TOLERANCE,
+    Law,
+    clamp,
+    overlap,
+)
 from mentored.proofs_checks.claims.helpers.intervals import below, interval, intervals
 from mentored.proofs_checks.claims.helpers.rivals import near
+from mentored.proofs_checks.proofs import clamp as proofs
 from mentored.proofs_checks.strategies import Pair, pairs
 from mentored.proofs_checks.trial import real
 from mentored.reference import Curve, mentor
@@ -19,8 +27,6 @@ TOPIC = Topic(
     order=45,
     about=r"`odds=K` is the clamp with $(1 + a)/(1 - b) = K$. The default is $K = 2$.",
 )
-
-ODDS = st.integers(1, 28).map(lambda n: 1 + Fraction(n, 4))
 
 
 @TOPIC.claim(
@@ -32,6 +38,7 @@ ODDS = st.integers(1, 28).map(lambda n: 1 + Fraction(n, 4))
     evidence=Evidence.EXACT,
     code=[Curve.at_odds],
     strategy=st.tuples(pairs(zeros=True), ODDS),
+    proof=proofs.ODDS_BAND,
 )
 def odds_clamp(case: tuple[Pair, Fraction], trial: Trial) -> None:
     (p, q), odds = case

@@ -191,11 +191,13 @@ class Budgeted(NamedTuple):
     "optimal.assumption_as_printed",
     source="Corollary 3.10",
     statement=r"""With Assumption 3.3 as printed, $0 < D < \mathrm{TV}(p, q)$ whatever $f$ is, the
-    optimum has $D_f(\pi \| q) = D$. (Theorem 3.7 says so too. This looks like a misprint: the
-    proofs use $D < D_f(p \| q)$.)""",
+    optimum has $D_f(\pi \| q) = D$. (Theorem 3.7 says so too; the proofs use
+    $D < D_f(p \| q)$.)""",
     evidence=Evidence.EXACT,
     counterexamples=[Budgeted(law("1/2 1/2"), law("2/5 3/5"), CHI2, Fraction(1, 20))],
     repaired_by="optimal.form",
+    misprint=True,
+    spares=r"""The corollary and Theorem 3.7 stand with the assumption that their proofs use.""",
 )
 def assumption_as_printed(case: Budgeted, trial: Trial) -> None:
     p, q, f, budget = case

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import combinations_with_replacement, product
-from typing import NamedTuple
 
 from hypothesis import strategies as st
 
@@ -18,7 +17,9 @@ from mentored.proofs_checks.claims.helpers.definitions import (
     generator,
     overlap,
 )
-from mentored.proofs_checks.strategies import Pair, distributions, divergences, pairs
+from mentored.proofs_checks.claims.helpers.rivals import Scheme, schemes
+from mentored.proofs_checks.proofs import verification as proofs
+from mentored.proofs_checks.strategies import Pair, divergences, pairs
 from mentored.reference import Curve, Solution, divergence
 from mentored.report.plots import COLORS, GREY, chart
 
@@ -31,24 +32,21 @@ TOPIC = Topic(
 )
 
 
-class Scheme(NamedTuple):
-    pair: Pair
-    keep: Law
-    residual: Law
-
-
-@st.composite
-def schemes(draw: st.DrawFn) -> Scheme:
-    pair = draw(pairs(zeros=True))
-    keep = [Fraction(draw(st.integers(0, 6)), 6) for _ in pair.draft]
-    return Scheme(pair, keep, draw(distributions(len(keep), zeros=True)))
-
-
 def emitted(draft: Law, keep: Law, residual: Law) -> tuple[list[Fraction], Fraction]:
     """Equation (4), and the acceptance."""
     kept = [p * r for p, r in zip(draft, keep, strict=True)]
     acceptance = sum(kept, Fraction(0))
     return [k + (1 - acceptance) * s for k, s in zip(kept, residual, strict=True)], acceptance
+
+
+TOPIC.proved(
+    "problem.lossless",
+    source="Leviathan et al.; Chen et al.",
+    statement=r"""Lossless verification, $r = \min(1, q/p)$ and $s \propto (q - p)_+$, emits exactly
+    $q$ and accepts with probability $1 - \mathrm{TV}(p, q)$. Zeros are allowed.""",
+    code=[Solution],
+    proof=proofs.LOSSLESS,
+)
 
 
 @TOPIC.claim(
@@ -60,6 +58,7 @@ def emitted(draft: Law, keep: Law, residual: Law) -> tuple[list[Fraction], Fract
     evidence=Evidence.EXACT,
     code=[Solution],
     strategy=st.tuples(schemes(), SHARES),
+    proof=proofs.EQUIVALENCE,
 )
 def equivalence(case: tuple[Scheme, Fraction], trial: Trial) -> None:
     (pair, keep, residual), share = case

@@ -17,6 +17,7 @@ from mentored.proofs_checks.claims.helpers.definitions import (
     law,
 )
 from mentored.proofs_checks.claims.helpers.intervals import below, interval, intervals
+from mentored.proofs_checks.proofs import verification as proofs
 from mentored.proofs_checks.strategies import MarkovModel, model_pairs, rules
 from mentored.reference import mentor, sequence_law
 from mentored.reference.verification import round_law
@@ -105,6 +106,7 @@ def _conditionals(texts: dict[Text, Fraction], size: int) -> dict[Text, list[Fra
     code=[sequence_law, round_law],
     strategy=runs(),
     effort=0.4,
+    proof=proofs.LOSSLESS_TEXT,
 )
 def lossless(run: Run, trial: Trial) -> None:
     trial.equal(_by_rounds(run, "lossless", "token"), _plain(run), "the law, round by round,")
@@ -178,6 +180,16 @@ def drift(case: tuple[Run, Fraction, str], trial: Trial) -> None:
     trial.equal(set(texts), set(plain), "the set of possible texts")
     for text, chance in texts.items():
         trial.at_most(max(chance / plain[text], plain[text] / chance), factor, "a text's ratio")
+
+
+TOPIC.proved(
+    "sequence.odds",
+    source=OURS,
+    statement=r"""Under `odds=K`, a text of any length $T$ has a probability within a factor $K^T$
+    of the target's.""",
+    code=[sequence_law],
+    proof=proofs.ODDS_TEXT,
+)
 
 
 @TOPIC.claim(

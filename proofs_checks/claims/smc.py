@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from fractions import Fraction
-from itertools import product, takewhile
+from itertools import takewhile
 from typing import Any
 
 from hypothesis import strategies as st
@@ -17,40 +17,37 @@ from mentored.proofs_checks.claims.helpers.swarms import (
     Text,
     many_rounds_figures,
     one_round_figures,
+    single_rounds,
     squared_error,
     swarms,
 )
-from mentored.proofs_checks.strategies import Pair, distributions, model_pairs, pairs
+from mentored.proofs_checks.proofs import smc as proofs
+from mentored.proofs_checks.strategies import Pair, pairs
 from mentored.reference import smc
-from mentored.reference.swarm import Particle, State
+from mentored.reference.swarm import Particle, State, multinomial_resamplings
 
 TOPIC = Topic(
-    "SMC-SD",
+    "SMC-SD over many rounds",
     order=66,
-    about=r"""From Emara et al., arXiv 2604.15672, of which only the abstract was read. "Code" marks
-    what the authors' code does, and "second hand" what a third party reports of the paper. $N$
-    particles each draft $K$ tokens a round and earn the weight $w = \prod q/p$; $\pi$ is the law of
-    the returned text $X$, and $\hat Z$ the product of the mean weights at each resampling and at
-    the end. Every draw of tiny Markov models is enumerated.""",
+    about=r"""The paper leaves several rounds open. $\pi$ is the law of the returned text $X$, and
+    $\hat Z$ the product of the mean weights at each resampling and at the end. Resampling is
+    multinomial, as in the paper, or systematic, as in its authors' code and in the decoder. Every
+    draw of tiny Markov models is enumerated.""",
 )
 
+_RESAMPLINGS = st.sampled_from(["multinomial", "systematic"])
 _THRESHOLDS = st.sampled_from([Fraction(1), Fraction(3, 4), HALF, Fraction(0)])
-
-
-def _one_round() -> st.SearchStrategy[Swarm]:
-    shapes = st.tuples(st.integers(1, 40), st.just(1)) | st.tuples(st.integers(1, 7), st.just(2))
-    return st.builds(lambda m, s: Swarm(m[0], m[1], s[0], s[1], s[1], None), model_pairs(2), shapes)
 
 
 @TOPIC.claim(
     "smc.round",
-    source="SMC-SD (second hand), with the constants of Agapiou et al., 2017",
+    source="Agapiou et al., Theorem 2.1",
     statement=r"""Over one round, with $\rho = 1 + \chi^2(q \| p)$ on blocks of $K$ tokens and
     $|\varphi| \le 1$, the weighted mean of $\varphi$ has a bias of at most $12\rho/N$ and a mean
-    squared error of at most $4\rho/N$. The paper's own constants were not available.""",
+    squared error of at most $4\rho/N$.""",
     evidence=Evidence.FLOATING,
     code=[smc.sequence_law, smc.weight],
-    strategy=_one_round(),
+    strategy=single_rounds(),
     effort=0.4,
 )
 def one_round(swarm: Swarm, trial: Trial) -> None:
@@ -59,27 +56,6 @@ def one_round(swarm: Swarm, trial: Trial) -> None:
     trial.at_most(bias, 12 * rho / swarm.particles, "the bias", slack=True)
     trial.at_most(squared_error(swarm), 4 * rho / swarm.particles, "the squared error", slack=True)
     trial.trivial(rho >= swarm.particles or rho == 1)
-
-
-@TOPIC.claim(
-    "smc.ess",
-    source=OURS,
-    statement=r"""Particles in the draft's exact proportions, to which they tend as $N$ grows, have
-    $\mathrm{ESS}/N = 1/\rho$. With independent positions, $\rho$ is the $K$-th power of its value
-    for one token.""",
-    evidence=Evidence.EXACT,
-    code=[smc.effective_sample_size, smc.weight],
-    strategy=st.tuples(st.lists(st.integers(0, 2), min_size=2, max_size=5), distributions(3)),
-    effort=0.3,
-)
-def effective_size(case: tuple[list[int], tuple[Fraction, ...]], trial: Trial) -> None:
-    tokens, q = [0, 1, 2, *case[0]][:6], case[1]
-    p = [Fraction(tokens.count(token), len(tokens)) for token in range(3)]
-    rho = sum(y * y / x for x, y in zip(p, q, strict=True))
-    for size in (1, 2):
-        blocks = product(tokens, repeat=size)
-        weights = [smc.weight(lambda _: p, lambda _: q, block) for block in blocks]
-        trial.equal(smc.effective_sample_size(weights) / len(weights), rho**-size, "ESS/N")
 
 
 @TOPIC.claim(
@@ -101,6 +77,26 @@ def systematic(case: tuple[Pair, Fraction], trial: Trial) -> None:
         trial.equal(sum(c * r.count(slot) for r, c in results.items()), mean, "the mean count")
 
 
+TOPIC.proved(
+    "smc.weights.block",
+    source="SMC-SD, Algorithm 1",
+    statement=r"""A block of any length, drawn from $p$ and weighted by $w = \prod q/p$, counts for
+    exactly its probability under $q$.""",
+    code=[smc.weight],
+    proof=proofs.BLOCK,
+)
+
+TOPIC.proved(
+    "smc.weights.resampling",
+    source=OURS,
+    statement=r"""A resampling that gives each particle $NW$ copies on average, each with the mean
+    weight, keeps the expectation of every weighted sum. Multinomial and systematic resampling
+    both do.""",
+    code=[smc.resampling_law, multinomial_resamplings],
+    proof=proofs.RESAMPLING,
+)
+
+
 @TOPIC.claim(
     "smc.unbiased",
     source=OURS,
@@ -108,12 +104,12 @@ def systematic(case: tuple[Pair, Fraction], trial: Trial) -> None:
     whenever particles are resampled. The target may have zeros.""",
     evidence=Evidence.EXACT,
     code=[smc.run_law],
-    strategy=st.tuples(swarms(zeros=True), _THRESHOLDS, st.integers(1, 2)),
+    strategy=st.tuples(swarms(zeros=True), _THRESHOLDS, st.integers(1, 2), _RESAMPLINGS),
     effort=0.25,
 )
-def unbiased(case: tuple[Swarm, Fraction, int], trial: Trial) -> None:
-    swarm, threshold, power = case
-    runs = swarm.runs(ess_threshold=threshold, power=power)
+def unbiased(case: tuple[Swarm, Fraction, int, str], trial: Trial) -> None:
+    swarm, threshold, power, resampling = case
+    runs = swarm.runs(ess_threshold=threshold, power=power, resampling=resampling)
     weighted: defaultdict[Text, Fraction] = defaultdict(Fraction)
     for (text, evidence), chance in runs.items():
         weighted[text] += evidence * chance
@@ -131,16 +127,13 @@ def _kl(first: dict[Text, Fraction], second: dict[Text, Fraction]) -> Any:
     $\mathrm{TV}(\pi, q) \le E|\hat Z - 1|/2$.""",
     evidence=Evidence.FLOATING,
     code=[smc.run_law, smc.sequence_law],
-    strategy=st.tuples(swarms(), _THRESHOLDS),
+    strategy=st.tuples(swarms(), _THRESHOLDS, _RESAMPLINGS),
     effort=0.15,
 )
-def certificate(case: tuple[Swarm, Fraction], trial: Trial) -> None:
-    swarm, threshold = case
-    q, pi, runs = (
-        swarm.goal(),
-        swarm.law(ess_threshold=threshold),
-        swarm.runs(ess_threshold=threshold),
-    )
+def certificate(case: tuple[Swarm, Fraction, str], trial: Trial) -> None:
+    swarm, threshold, resampling = case
+    options = {"ess_threshold": threshold, "resampling": resampling}
+    q, pi, runs = swarm.goal(), swarm.law(**options), swarm.runs(**options)
     kl = math.fsum(x * math.log(x / q[text]) for text, x in pi.items())
     bound = math.fsum(-chance * math.log(evidence) for (_, evidence), chance in runs.items())
     trial.at_most(kl, bound, "KL, in nats", tolerance=1e-12, slack=True)
@@ -173,11 +166,11 @@ def _meets_the_rate(swarm: Swarm, trial: Trial, **options: Any) -> None:
     $E[\hat Z^2] = E_q \prod_t (N - 1 + w_t)/N$.""",
     evidence=Evidence.FLOATING,
     code=[smc.sequence_law, smc.run_law],
-    strategy=swarms(),
+    strategy=st.tuples(swarms(), _RESAMPLINGS),
     effort=0.15,
 )
-def rate(swarm: Swarm, trial: Trial) -> None:
-    _meets_the_rate(swarm, trial, ess_threshold=1)
+def rate(case: tuple[Swarm, str], trial: Trial) -> None:
+    _meets_the_rate(case[0], trial, ess_threshold=1, resampling=case[1])
 
 
 @TOPIC.claim(
@@ -259,7 +252,7 @@ def collapse(swarm: Swarm, trial: Trial) -> None:
 
 @TOPIC.claim(
     "smc.speed",
-    source="SMC-SD (second hand), in our form",
+    source=OURS,
     statement=r"""Let a pass of $n$ tokens cost $\max(1, n/R)$, and $c$ times that for the draft.
     With batch size $B$, the speed-up is $(K + 1)/(1 + cK)$ while $BN(K + 1) \le R$, and at most
     $1/N$ once $B \ge R$.""",

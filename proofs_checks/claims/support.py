@@ -63,6 +63,8 @@ _TOP_1 = Pair(law("1/2 1/2"), law("1 0"))
         Escape(_TOP_1, REVERSE_CHI2, Fraction(1, 3), law("3/4 1/4")),
     ],
     repaired_by="support.optimal",
+    spares=r"""The clamp is still optimal among the laws on the support, which are all that a
+    decoder emits.""",
 )
 def as_printed(case: Escape, trial: Trial) -> None:
     (p, q), f, budget, pi = case

@@ -15,6 +15,7 @@ from mentored.proofs_checks.claims.helpers.definitions import (
 )
 from mentored.proofs_checks.claims.helpers.grid import GRID, candidates, grid_pairs
 from mentored.proofs_checks.claims.helpers.simplex import optimal_set
+from mentored.proofs_checks.proofs import total_variation as proofs
 from mentored.proofs_checks.strategies import Pair, pairs
 from mentored.proofs_checks.trial import describe, real
 from mentored.reference import Curve, mentor
@@ -26,12 +27,13 @@ TOPIC = Topic("Total variation", order=20)
     "tv.optimal_set",
     source="Theorem 3.4",
     statement=r"""For $0 < D < \mathrm{TV}(p, q)$, the optimal laws are exactly those with
-    $\min(p, q) \le \pi \le \max(p, q)$ and $\mathrm{TV}(\pi, q) = D$. Each $D$ on the grid is
-    solved by trying every candidate. """
+    $\min(p, q) \le \pi \le \max(p, q)$ and $\mathrm{TV}(\pi, q) = D$. The test solves each $D$
+    on a grid by trying every candidate. """
     + GRID,
     evidence=Evidence.EXHAUSTIVE,
     code=[Curve.at_budget],
     cases=grid_pairs,
+    proof=proofs.OPTIMAL_SET,
 )
 def optimal_set_is_the_box(pair: Pair, trial: Trial) -> None:
     p, q = pair
@@ -52,6 +54,7 @@ def optimal_set_is_the_box(pair: Pair, trial: Trial) -> None:
     evidence=Evidence.EXACT,
     code=[mentor],
     strategy=st.tuples(pairs(), SHARES),
+    proof=proofs.MEMBERS,
 )
 def members(case: tuple[Pair, Fraction], trial: Trial) -> None:
     (p, q), share = case

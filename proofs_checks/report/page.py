@@ -6,29 +6,51 @@ from typing import Any
 import mpmath
 
 from mentored.proofs_checks.claim import Evidence, Exhibit
-from mentored.proofs_checks.claims import topics
+from mentored.proofs_checks.claims import select, topics
+from mentored.proofs_checks.report.appendices import sources, written_proofs
+from mentored.proofs_checks.report.papers import PAPERS
+from mentored.proofs_checks.report.results import kinds
 from mentored.proofs_checks.runner import DIGITS
 from mentored.report.page import Table, render
 
+_SIGNS = {"==": "=", "<=": "≤", ">=": "≥", "!=": "≠", "**2": "²", " * ": "·", "-": "−"}
 
-def page(results: Mapping[str, Any]) -> str:
-    """The claims in `results`, each topic with its figures."""
+
+def page(results: Mapping[str, Any], figures: bool = True) -> str:
+    """The claims in `results`, by topic. Drawing the figures takes most of the time."""
     claims = {claim["id"]: claim for claim in results["claims"]}
     sections = [
-        {"topic": topic, "claims": shown, "exhibits": [_drawn(e) for e in topic.exhibits]}
+        {
+            "topic": topic,
+            "claims": shown,
+            "exhibits": [_drawn(exhibit) for exhibit in topic.exhibits if figures],
+        }
         for topic in topics()
         if (shown := [claims[claim.id] for claim in topic.claims if claim.id in claims])
     ]
     evidence = Table(["Evidence", "Meaning"], [[e.label, e.meaning] for e in Evidence], left=2)
+    mathematics, written = written_proofs(claims)
     return render(
         "mentored.proofs_checks.report",
         "report.html",
         "Mentored decoding, statement by statement",
         results=results,
         claims=claims,
+        kinds=kinds(results["claims"]),
+        papers=PAPERS,
         sections=sections,
         evidence=evidence,
+        mathematics=mathematics,
+        written=written,
+        sources=sources(claim for claim in select() if claim.id in claims),
+        typeset=_typeset,
     )
+
+
+def _typeset(formula: str) -> str:
+    for written, sign in _SIGNS.items():
+        formula = formula.replace(written, sign)
+    return formula
 
 
 def _drawn(exhibit: Exhibit) -> dict[str, Any]:

@@ -7,6 +7,9 @@ from dataclasses import asdict
 from typing import Any
 
 import mentored
+from mentored.proofs_checks.claim import Claim, Evidence
+from mentored.proofs_checks.proofs.proof import Induction, Proof, Term
+from mentored.proofs_checks.report.papers import paper_of
 from mentored.proofs_checks.runner import Outcome
 
 FORMAT_VERSION = 1
@@ -23,9 +26,13 @@ NOT_CHECKABLE = {
     " number of breakpoints is checked, and times belong to a benchmark.",
 }
 
+_RULES: dict[type, str] = {Induction: "induction", Term: "a term of a sum"}
 
-def results(outcomes: Sequence[Outcome], seed: int, examples: int) -> dict[str, Any]:
-    """The JSON object of `mentored check`."""
+
+def results(
+    outcomes: Sequence[Outcome], seed: int, examples: int, not_run: Sequence[Claim] = ()
+) -> dict[str, Any]:
+    """The JSON object of `mentored check`. An interrupted run leaves some claims `not_run`."""
     counts = Counter(outcome.status for outcome in outcomes)
     return {
         "version": FORMAT_VERSION,
@@ -33,36 +40,83 @@ def results(outcomes: Sequence[Outcome], seed: int, examples: int) -> dict[str, 
         "paper": PAPER,
         "seed": seed,
         "examples": examples,
-        "passed": not counts["failed"],
+        "passed": not counts["failed"] and not not_run,
         "counts": {status: counts[status] for status in ("holds", "refuted", "failed")},
+        "proved": sum(outcome.evidence is Evidence.PROVED for outcome in outcomes),
+        "not_run": [claim.id for claim in not_run],
         "claims": [_claim(outcome) for outcome in outcomes],
         "not_checkable": [{"source": s, "reason": why} for s, why in NOT_CHECKABLE.items()],
     }
 
 
+def kinds(claims: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """The results' claims, sorted as a reader would sort them."""
+    found: dict[str, list[dict[str, Any]]] = {
+        kind: [] for kind in ("proved", "tested", "refuted", "misprinted", "failed")
+    }
+    for claim in claims:
+        if claim["status"] == "holds":
+            kind = "proved" if claim["evidence"] == Evidence.PROVED.label else "tested"
+        elif claim["status"] == "refuted" and claim["misprint"]:
+            kind = "misprinted"
+        else:
+            kind = claim["status"]
+        found[kind].append(claim)
+    return found
+
+
 def _claim(outcome: Outcome) -> dict[str, Any]:
-    claim = outcome.claim
+    claim, paper = outcome.claim, paper_of(outcome.claim.source)
     return {
         "id": claim.id,
         "source": claim.source,
+        "paper": paper and paper.url,
         "statement": claim.statement,
         "status": outcome.status,
-        "evidence": claim.evidence.label,
+        "evidence": outcome.evidence.label,
+        "tested_by": claim.evidence.label,
+        "proof": claim.proof and _proof(claim.proof, outcome),
         "cases": outcome.cases,
         "tried": outcome.tried,
         "counterexamples": [asdict(witness) for witness in outcome.witnesses],
         "repaired_by": claim.repaired_by,
+        "misprint": claim.misprint,
+        "spares": claim.spares or None,
         "largest_gaps": outcome.gaps,
         "least_slacks": {
             name: {"slack": slack, "case": case} for name, (slack, case) in outcome.slacks.items()
         },
-        "check": _location(claim.check),
-        "code": [_location(code) for code in claim.code],
+        "check": location(check_of(claim)),
+        "code": [location(code) for code in claim.code],
         "seconds": round(outcome.seconds, 2),
     }
 
 
-def _location(code: Callable[..., object]) -> str:
+def _proof(proof: Proof, outcome: Outcome) -> dict[str, Any]:
+    return {
+        "over": proof.over,
+        "indexed": proof.indexed.split(),
+        "where": dict(proof.where),
+        "given": list(proof.given),
+        "steps": [{"formula": str(step), "by": _RULES.get(type(step))} for step in proof.steps],
+        "shows": list(map(str, proof.shows)),
+        "left_to_prose": proof.left_to_prose,
+        "wrong_variant": proof.wrong,
+        "obligations": outcome.obligations,
+        "tie": location(proof.tie),
+        "tied_cases": outcome.tied,
+    }
+
+
+def check_of(claim: Claim) -> Callable[..., object]:
+    """The function that tries the claim's cases."""
+    if claim.check is not None:
+        return claim.check
+    assert claim.proof is not None
+    return claim.proof.tie
+
+
+def location(code: Callable[..., object]) -> str:
     """`reference/boosting.py: boost`, as in the repository, wherever the package is installed."""
     module = inspect.getmodule(code)
     path = code.__module__.removeprefix("mentored.").replace(".", "/")

@@ -7,6 +7,7 @@ from fractions import Fraction
 import pytest
 
 from mentored.cli import main
+from mentored.proofs_checks import runner
 from mentored.reference import Curve, Solution, boosting
 
 
@@ -70,6 +71,34 @@ def test_a_run_loads_no_torch_and_leaves_only_its_report(tmp_path):
     written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*")}
     assert written == {"a", "a/b", "a/b/report.html", "a/b/report.json"}
     assert json.loads((tmp_path / "a/b/report.json").read_text())["version"] == 1
+
+
+def test_a_proved_claim_says_so_with_what_it_assumes(capsys):
+    status, out, _ = check(capsys, "problem.lossless", "odds.kl", "--examples", 8, "--json")
+    found = json.loads(out)
+    proved, tested = found["claims"]
+    assert (status, found["proved"], found["counts"]["holds"]) == (0, 1, 2)
+    assert (proved["evidence"], tested["evidence"]) == ("proved", "interval-bounded")
+    assert "P == Σ(p * r)" in proved["proof"]["given"]
+    assert tested["proof"] is None
+
+
+def test_an_interrupted_run_keeps_what_it_had(capsys, monkeypatch, tmp_path):
+    def saved():
+        return json.loads((tmp_path / "report.json").read_text())
+
+    def until_the_last(claim, *settings, run=runner.run_claim):
+        if claim.id == "odds.allocation":
+            assert len(saved()["claims"]) == 2  # what a killed process would leave
+            raise KeyboardInterrupt
+        return run(claim, *settings)
+
+    monkeypatch.setattr(runner, "run_claim", until_the_last)
+    status, out, _ = check(capsys, "odds", "--examples", 5, "--report", tmp_path)
+    assert status == 130
+    assert re.search(r"odds.kl +ours +holds", out)
+    assert (saved()["not_run"], saved()["passed"]) == (["odds.allocation"], False)
+    assert "This run was interrupted" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def skewed(owner, name):

@@ -1,12 +1,14 @@
 import re
 from collections import Counter
 from html.parser import HTMLParser
+from itertools import chain
 from pathlib import Path
 
 import pytest
 
 from mentored.proofs_checks.claims import select
 from mentored.proofs_checks.report.page import page
+from mentored.proofs_checks.report.papers import PAPERS
 from mentored.proofs_checks.report.results import results
 from mentored.proofs_checks.runner import Outcome
 
@@ -16,6 +18,13 @@ NUMBERED = {
     "Theorem": "3.4 3.7 3.12 3.13 4.2 4.7 4.8 5.1 5.4",
     "Lemma": "3.2 3.5 3.6 3.8 3.9 4.5 5.2 5.3 6.1 6.2 6.4",
     "Corollary": "3.10",
+    "SMC-SD, Theorem": "3.1 B.3",
+    "SMC-SD, Lemma": "B.1 B.2(a) B.2(b) D.1 D.2 D.3 D.4",
+    "SMC-SD, Proposition": "B.4",
+    "SMC-SD, Corollary": "B.5",
+    "DIVERSED, Theorem": "1 2",
+    "DIVERSED, Proposition": "1",
+    "DIVERSED, Lemma": "1 2",
 }
 
 
@@ -31,10 +40,16 @@ class Tags(HTMLParser):
 
 @pytest.fixture(scope="module")
 def data():
-    return results([Outcome(claim) for claim in select()], 0, 1)
+    outcomes = [
+        Outcome(
+            claim, "refuted" if claim.counterexamples else "holds", obligations=bool(claim.proof)
+        )
+        for claim in select()
+    ]
+    return results(outcomes, 0, 1)
 
 
-def test_every_numbered_statement_of_the_paper_has_a_claim():
+def test_every_numbered_statement_of_the_papers_has_a_claim():
     wanted = {
         f"{kind} {number}" for kind, numbers in NUMBERED.items() for number in numbers.split()
     }
@@ -54,12 +69,26 @@ def test_the_page_draws_everything_and_stands_alone(data):
     assert "not drawn" not in html
     for name in [*(f"Figure {n}" for n in range(1, 5)), *(f"Table {n}" for n in range(2, 7))]:
         assert f"{name}, redrawn" in html
-    assert not re.search(r"\$|\\[a-z]", html), "a formula was not typeset"
+    text = re.sub(r"<pre id=.*?</pre>", "", html, flags=re.S)
+    assert not re.search(r"\$|\\[a-z]", text), "a formula was not typeset"
     tags = Tags(html).found
     ids = Counter(attributes["id"] for _, attributes in tags if "id" in attributes)
     assert ids.most_common(1)[0][1] == 1
     links = {value for _, a in tags for key, value in a.items() if key.endswith(("href", "src"))}
-    assert links - {f"#{name}" for name in ids} == {"data:,"}
+    assert links - {f"#{name}" for name in ids} == {"data:,", *(paper.url for paper in PAPERS)}
+    assert {"#written-duality.gap", "#code-reference/curve.py-Curve.at_odds"} <= links
+
+
+def test_the_page_opens_with_each_claim_under_its_kind(data):
+    opening = page(data, figures=False).partition("<h2>Contents")[0]
+    parts = dict(re.findall(r'<h2 id="(\w+)">(.*?)(?=<h2|$)', opening, flags=re.S))
+    listed = {kind: re.findall(r'href="#(\w+\.[\w.]+)"', text) for kind, text in parts.items()}
+    assert list(listed) == ["proved", "tested", "refuted", "misprinted"]
+    assert sorted(chain(*listed.values())) == sorted(claim.id for claim in select())
+    assert "clamp.optimal" in listed["proved"]
+    assert "odds.kl" in listed["tested"]
+    assert "smc.singleton_as_printed" in listed["refuted"]
+    assert "diversed.expected_as_printed" in listed["misprinted"]
 
 
 def test_the_docs_name_only_claims_that_exist():

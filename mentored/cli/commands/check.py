@@ -1,4 +1,4 @@
-"""Check every theorem against the code, and write a report.
+"""Prove or test every theorem, check it against the code, and write a report.
 
 Exits with 1 if a claim failed. A printed statement that is refuted by its known counterexample
 is a finding, not a failure.
@@ -9,7 +9,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mentored.cli.output import note, print_json, print_table, printable
 from mentored.spec.numbers import whole_number
@@ -69,43 +69,51 @@ def _check(args: argparse.Namespace) -> int:
         _list(claims, args.json)
         return 0
 
-    outcomes = []
-    with tqdm(claims, unit="claim", leave=False, disable=not sys.stderr.isatty()) as progress:
-        for number, claim in enumerate(progress, 1):
-            progress.set_description(claim.id)
-            outcomes.append(run_claim(claim, seed, examples))
-            if progress.disable:
-                note(f"[{number}/{len(claims)}] {claim.id}: {outcomes[-1].status}")
+    outcomes: list[Outcome] = []
+    folder = None if args.report is None else make_folder(args.report)
 
-    found = results(outcomes, seed, examples)
-    if args.json:
-        print_json(found)
-    else:
-        _summarise(outcomes)
-        print("\n" + ", ".join(f"{n} {status}" for status, n in found["counts"].items()), end=". ")
-        print("A property test is no proof.")
-    if args.report is not None:
-        note("Drawing the report")
-        html, folder = page(found), make_folder(args.report)
-        write_text(folder / "report.json", json.dumps(found, indent=1, allow_nan=False) + "\n")
-        write_text(folder / "report.html", html)
+    def saved() -> dict[str, Any]:
+        found = results(outcomes, seed, examples, not_run=claims[len(outcomes) :])
+        if folder is not None:
+            write_text(folder / "report.json", json.dumps(found, indent=1, allow_nan=False) + "\n")
+        return found
+
+    try:
+        with tqdm(claims, unit="claim", leave=False, disable=not sys.stderr.isatty()) as progress:
+            for number, claim in enumerate(progress, 1):
+                progress.set_description(claim.id)
+                outcomes.append(run_claim(claim, seed, examples))
+                saved()
+                if progress.disable:
+                    note(f"[{number}/{len(claims)}] {claim.id}: {outcomes[-1].status}")
+    finally:
+        if outcomes:  # an interrupted run keeps what it had
+            found = saved()
+            if folder is not None:
+                write_text(folder / "report.html", page(found, figures=False))
+            if args.json:
+                print_json(found)
+            else:
+                _summarise(outcomes, found)
+    if folder is not None:
+        note("Drawing the report's figures")
+        write_text(folder / "report.html", page(found))
         note(f"Wrote {folder / 'report.html'}")
     return 0 if found["passed"] else 1
 
 
 def _list(claims: Sequence["Claim"], as_json: bool) -> None:
     header = ("id", "source", "evidence")
-    rows = [(claim.id, claim.source, claim.evidence.label) for claim in claims]
+    rows = [(claim.id, claim.source, claim.strongest.label) for claim in claims]
     if as_json:
         print_json({"claims": [dict(zip(header, row, strict=True)) for row in rows]})
     else:
         print_table(header, rows, left=3)
 
 
-def _summarise(outcomes: Sequence["Outcome"]) -> None:
+def _summarise(outcomes: Sequence["Outcome"], found: dict[str, Any]) -> None:
     rows = [
-        (o.claim.id, o.claim.source, o.status, o.claim.evidence.label, f"{o.cases:,}")
-        for o in outcomes
+        (o.claim.id, o.claim.source, o.status, o.evidence.label, f"{o.cases:,}") for o in outcomes
     ]
     print_table(("claim", "source", "status", "evidence", "cases"), rows, left=4)
     for outcome in outcomes:
@@ -114,3 +122,7 @@ def _summarise(outcomes: Sequence["Outcome"]) -> None:
                 print(printable(f"\n{outcome.claim.id} failed: {witness.message}"))
                 if witness.case:
                     print(printable(f"  on {witness.case}"))
+    counts = ", ".join(f"{count} {status}" for status, count in found["counts"].items())
+    print(f"\n{counts}. z3 proved {found['proved']}; the rest are tests, and a test is no proof.")
+    if found["not_run"]:
+        print(f"{len(found['not_run'])} claims were not run.")

@@ -19,6 +19,7 @@ HALF = Fraction(1, 2)
 TOLERANCE = Fraction(1, 10**20)  # for mpmath's results, which carry more digits than this
 
 SHARES = st.integers(1, 23).map(lambda n: Fraction(n, 24))  # strictly between 0 and 1
+ODDS = st.integers(1, 28).map(lambda n: 1 + Fraction(n, 4))
 
 
 def law(text: str) -> tuple[Fraction, ...]:

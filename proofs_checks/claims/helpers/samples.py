@@ -53,6 +53,17 @@ def barely_useful(draw: st.DrawFn, most_models: int = 5) -> Sample:
     return with_margins(models, (light, *((1 - light) * w for w in rest)))
 
 
+@st.composite
+def candidates(draw: st.DrawFn) -> Sample:
+    """Two models, the one with the larger edge first and facing the right way."""
+    weights = draw(distributions(4))
+    margin = st.integers(-4, 4).map(lambda n: Fraction(n, 4))
+    models = [[Fraction(1), *(draw(margin) for _ in range(3))] for _ in range(2)]
+    other, best = sorted(models, key=lambda z: abs(moment(weights, z)))
+    sign = 1 if moment(weights, best) > 0 else -1
+    return with_margins([[sign * z for z in best], other], weights)
+
+
 def with_margins(margins: Sequence[Sequence[Fraction | int]], weights: Law) -> Sample:
     """Two tokens, the first good. Each model needs one margin of ±1, which fixes its scale."""
     return Sample([[(z, -z) for z in model] for model in margins], [(0,)] * len(weights), weights)

@@ -72,6 +72,11 @@ def swarms(draw: st.DrawFn, zeros: bool = False) -> Swarm:
     return Swarm(draft, target, particles, drafts, length, eos)
 
 
+def single_rounds() -> st.SearchStrategy[Swarm]:
+    shapes = st.tuples(st.integers(1, 40), st.just(1)) | st.tuples(st.integers(1, 7), st.just(2))
+    return st.builds(lambda m, s: Swarm(m[0], m[1], s[0], s[1], s[1], None), model_pairs(2), shapes)
+
+
 def squared_error(swarm: Swarm) -> float:
     """Of the weighted mean of φ after one round of drafts, for the worst |φ| ≤ 1."""
     q = {text: float(chance) for text, chance in swarm.goal().items()}

@@ -1,0 +1,195 @@
+"""A proof is a list of formulas, each of which z3 derives from those before it.
+
+z3 sees one token, and sees each Σ and Π as an unknown number, so what it derives holds for any
+number of tokens from one up. Two rules, which are trusted, link a total to its terms: `Induction`
+and `Term`. The same formulas are then evaluated on the reference's answers, which is the tie.
+"""
+
+import ast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import z3
+from hypothesis.strategies import SearchStrategy
+
+from mentored.proofs_checks.proofs.formulas import Instance, Reader, mentions, smt, symbol
+from mentored.proofs_checks.trial import Trial, Violation
+
+# z3's procedures, each good at what the other is not, and their resource limits. These count z3's
+# own steps, so a slow machine reaches the same verdict.
+ATTEMPTS = (("smt", 30_000), ("qfnra-nlsat", 300_000), ("smt", 1_000_000))
+
+
+class Induction(NamedTuple):
+    """True of the empty sums and products, and kept when one more token joins them."""
+
+    formula: str
+
+    def __str__(self) -> str:
+        return self.formula
+
+
+class Term(NamedTuple):
+    """An expression that is never negative is at most its own sum."""
+
+    expression: str
+
+    def __str__(self) -> str:
+        return f"0 <= {self.expression} <= Σ({self.expression})"
+
+
+class Hence(NamedTuple):
+    """Follows from the last few lines alone. Other facts can send z3 astray."""
+
+    formula: str
+    lines: int = 1
+
+    def __str__(self) -> str:
+        return self.formula
+
+
+Step = str | Hence | Induction | Term
+
+
+class Obligation(NamedTuple):
+    what: str
+    script: str  # SMT-LIB that must be unsatisfiable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proof:
+    """`tie` turns a case into a value for each name, with the reference's answers among them.
+
+    It returns None for a case that the proof is not about. On `example` the hypotheses hold, which
+    shows that they can, and the variant `wrong` is false.
+    """
+
+    over: str = "token"  # what the index runs over
+    indexed: str = ""  # names, as are the next two
+    constants: str = ""
+    functions: str = ""
+    where: Mapping[str, str] = field(default_factory=dict)  # abbreviations, as "cut(a)": "..."
+    given: Sequence[str]
+    steps: Sequence[Step] = ()
+    shows: Sequence[str | Hence]
+    left_to_prose: str
+    wrong: str
+    tie: Callable[[Any], Mapping[str, Any] | None]
+    strategy: SearchStrategy[Any]
+    example: Any
+
+    def verify(self) -> int:
+        """Have z3 discharge every obligation, and count them. Anything less is a `Violation`."""
+        obligations = list(self.obligations())
+        for what, script in obligations:
+            if (verdict := _decided(script)) == "sat":
+                raise Violation(f"z3 finds that {what} does not follow")
+            if verdict != "unsat":
+                raise Violation(f"z3 reached its resource limit on {what}, which is no proof")
+        self._refute_the_wrong_variant()
+        return len(obligations)
+
+    def evaluate(self, case: Any, trial: Trial) -> None:
+        """The tie: every formula, in exact arithmetic, on what the reference answers."""
+        if (instance := self._instance(case)) is not None:
+            for line in self._lines:
+                holds = all(instance.values(self._formulas[line]))
+                trial.require(holds, f"the reference's answer breaks `{line}`")
+
+    def obligations(self) -> Iterator[Obligation]:
+        known = [self._formulas[line] for line in self.given]
+        for step in (*self.steps, *self.shows):
+            formula = self._formulas[str(step)]
+            if isinstance(step, Induction):
+                yield from self._induction(step, known)
+            elif isinstance(step, Term):
+                yield self._deduction(f"0 <= {step.expression}", known)
+            elif isinstance(step, Hence):
+                yield self._deduction(step.formula, known[len(known) - step.lines :])
+            else:
+                yield self._deduction(step, known)
+            known.append(formula)
+
+    def _deduction(self, line: str, known: Sequence[ast.expr]) -> Obligation:
+        goal = self._reader.read(line)
+        if not self._is_indexed(goal):
+            known = [fact for fact in known if not self._is_indexed(fact)]
+        return Obligation(f"`{line}`", self._script([*map(smt, known), f"(not {smt(goal)})"]))
+
+    def _induction(self, step: Induction, known: Sequence[ast.expr]) -> Iterator[Obligation]:
+        formula, facts = self._formulas[step.formula], [*map(smt, known)]
+        if self._is_indexed(formula):
+            raise Violation(f"the induction `{step}` names a token outside its sums")
+        empty, before, after = {}, {}, {}
+        for name, (is_sum, term) in self._reader.folds.items():
+            empty[name] = "0.0" if is_sum else "1.0"
+            before[name] = f"partial{symbol(name)}"
+            after[name] = f"({'+' if is_sum else '*'} {before[name]} {smt(term)})"
+        start = [*facts, f"(not {smt(formula, empty)})"]
+        yield Obligation(f"the start of the induction `{step}`", self._script(start))
+        kept = [*facts, smt(formula, before), f"(not {smt(formula, after)})"]
+        yield Obligation(f"the step of the induction `{step}`", self._script(kept))
+
+    def _refute_the_wrong_variant(self) -> None:
+        """In z3's reading too, the example satisfies every line and not the variant."""
+        self.evaluate(self.example, Trial())
+        instance, wrong = self._instance(self.example), self._formulas[self.wrong]
+        if instance is None or all(truths := instance.values(wrong)):
+            raise Violation(f"the example does not refute the wrong variant `{self.wrong}`")
+        values = {name: instance.constants[name] for name in self.constants.split()}
+        values |= instance.tokens[truths.index(False)]
+        fixed = [
+            f"(= {symbol(name)} {smt(self._reader.read(str(Fraction(value))))})"
+            for name, value in values.items()
+        ]
+        lines = [smt(self._formulas[line]) for line in self._lines]
+        if _decided(self._script([*fixed, *lines, f"(not {smt(wrong)})"])) != "sat":
+            raise Violation(f"z3 does not refute the wrong variant `{self.wrong}`")
+
+    def _script(self, assertions: Sequence[str]) -> str:
+        folds = [*map(symbol, self._reader.folds)]
+        reals = [*map(symbol, f"{self.constants} {self.indexed}".split()), *folds]
+        reals += [f"partial{fold}" for fold in folds]
+        lines = [f"(declare-const {name} Real)" for name in reals]
+        lines += [f"(declare-fun {symbol(name)} (Real) Real)" for name in self.functions.split()]
+        lines += [f"(assert {assertion})" for assertion in assertions]
+        return "\n".join([*lines, "(check-sat)"])
+
+    def _instance(self, case: Any) -> Instance | None:
+        values = self.tie(case)
+        return None if values is None else Instance(values, self.indexed.split(), self._reader)
+
+    def _is_indexed(self, formula: ast.expr) -> bool:
+        return mentions(formula, self.indexed.split())
+
+    @property
+    def _lines(self) -> list[str]:
+        return [*map(str, (*self.given, *self.steps, *self.shows))]
+
+    @property
+    def _reader(self) -> Reader:
+        return self._parsed[0]
+
+    @property
+    def _formulas(self) -> dict[str, ast.expr]:
+        return self._parsed[1]
+
+    @cached_property
+    def _parsed(self) -> tuple[Reader, dict[str, ast.expr]]:
+        reader = Reader(self.where)
+        return reader, {line: reader.read(line) for line in (*self._lines, self.wrong)}
+
+
+def _decided(script: str) -> str:
+    """One of sat, unsat and unknown."""
+    for procedure, limit in ATTEMPTS:
+        # A fresh context makes the verdict independent of whatever was proved before.
+        solver = z3.Tactic(procedure, z3.Context()).solver()
+        solver.set(rlimit=limit, ctrl_c=False)  # or Ctrl-C would read as a failed proof
+        solver.from_string(script)
+        if (verdict := str(solver.check())) != "unknown":
+            return verdict
+    return "unknown"
