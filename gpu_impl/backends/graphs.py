@@ -1,84 +1,221 @@
-"""Run a function of tensors eagerly, compiled, or as CUDA graphs."""
+"""Replay functions of tensors as CUDA graphs, with their inputs padded to a few shapes."""
 
+import gc
+import math
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-_WARM_UPS = 2
-_MOST_GRAPHS = 128
+from mentored.gpu_impl.backends.selection import is_static
+
+Function = Callable[..., Sequence[Tensor]]
+Shape = tuple[int, ...]
+
+_ROWS = (1, 2, 4, 8, 16, 32, 64)
+_WIDTHS = (1, 2, 4, 6, 8, 12, 16)
+_MOST_TOKENS = 256  # bounds the buffers, which hold a few copies of that many tokens' logits
+_POOLED_STREAMS = 32  # torch hands out this many in turn
+
+_capturing = threading.Lock()
+_stream_owners: WeakValueDictionary[int, "Graphs"] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class Execution:
-    """How a decoder's tensor code runs."""
+    """How a decoder's sampling and verification run."""
 
     static: bool  # fixed shapes and steps, and no value read back inside a round
-    compiler: str | None = None  # a torch.compile backend
+    graphs: "Graphs | None" = None
 
     @classmethod
     def on(cls, device: torch.device, compile: bool = False) -> "Execution":
-        static = device.type != "cpu"
-        return cls(static, "inductor" if compile and static else None)
+        return cls(is_static(device), Graphs(device) if can_capture(device) else None)
+
+
+EAGER = Execution(static=False)
+
+
+class Bucket(NamedTuple):
+    """The size that a batch of `rows` with `width` tokens each is padded to."""
+
+    rows: int
+    width: int
+
+    @classmethod
+    def holding(cls, rows: int, width: int) -> "Bucket | None":
+        fitting = (bucket for bucket in BUCKETS if bucket.rows >= rows and bucket.width >= width)
+        return min(fitting, default=None)
+
+
+# The largest first, so that the others fit in its buffers.
+BUCKETS = sorted(
+    (Bucket(rows, width) for rows in _ROWS for width in _WIDTHS if rows * width <= _MOST_TOKENS),
+    key=math.prod,
+    reverse=True,
+)
+
+
+class Padded(NamedTuple):
+    """An input, on the host or the device, and the sizes that zeros extend its first axes to."""
+
+    tensor: Tensor
+    sizes: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.sizes, *self.tensor.shape[len(self.sizes) :])
 
 
 class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
-    outputs: tuple[Tensor, ...]
+    outputs: list[Tensor]
 
 
-class Graphed:
-    """On CUDA, replays one graph for each set of input shapes; elsewhere, calls the function.
+def can_capture(device: torch.device) -> bool:
+    return device.type == "cuda"
 
-    Capturing runs the function more than once, so a second run must change nothing.
+
+def wait_for(device: torch.device) -> None:
+    """Until the work that is queued on it is done."""
+    if device.type != "cpu":
+        torch.accelerator.current_stream(device).synchronize()
+
+
+def free_cached_memory() -> None:
+    """Give the GPU back what torch has kept of freed tensors."""
+    with _capturing:
+        torch.cuda.empty_cache()
+
+
+class Graphs:
+    """One owner's graphs, which share a stream, a pool of memory and their buffers.
+
+    A function is captured on inputs that are all zeros, on which it must change nothing that
+    matters. It is not kept, so an owner may pass its own method and make no reference cycle.
+    Calls must not overlap.
     """
 
-    def __init__(self, function: Callable[..., tuple[Tensor, ...]], execution: Execution) -> None:
-        if execution.compiler is not None:
-            function = torch.compile(function, fullgraph=True, backend=execution.compiler)
-        self._function = function
-        self._captures: dict[tuple[torch.Size, ...], _Capture] = {}
-        self._may_capture = execution.static
+    def __init__(self, device: torch.device) -> None:
+        self.enabled, self._device = can_capture(device), device
+        self._captures: dict[Hashable, _Capture] = {}
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._stream: Any = None
+        self._pool: Any = None
 
-    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if not (self._may_capture and inputs[0].is_cuda and torch.cuda.is_available()):
-            return self._function(*inputs)
-        shapes = tuple(tensor.shape for tensor in inputs)
-        with torch.cuda.device(inputs[0].device):
-            if shapes not in self._captures:
-                if len(self._captures) >= _MOST_GRAPHS:
-                    self.forget()
-                try:
-                    self._captures[shapes] = self._capture(inputs)
-                except RuntimeError as error:
-                    self._may_capture = False
-                    self.forget()
-                    warnings.warn(f"running without CUDA graphs: {error}", stacklevel=2)
-                    return self._function(*inputs)
-            capture = self._captures[shapes]
-            for buffer, tensor in zip(capture.inputs, inputs, strict=True):
-                buffer.copy_(tensor)
+    def __len__(self) -> int:
+        return len(self._captures)
+
+    @torch.inference_mode()
+    def run(self, name: Hashable, function: Function, inputs: Sequence[Padded]) -> list[Tensor]:
+        """The outputs for the padded inputs. `name` stands for all else that they depend on."""
+        capture = self.capture(name, function, inputs)
+        if capture is None:
+            padded = [x.tensor.new_empty(x.shape, device=self._device) for x in inputs]
+            self._fill(padded, inputs)
+            return list(function(*padded))
+        with torch.cuda.device(self._device):
+            self._fill(capture.inputs, inputs)
             capture.graph.replay()
-            # The graphs share their memory, so the next replay overwrites these.
-            return tuple(output.clone() for output in capture.outputs)
+            return [output.clone() for output in capture.outputs]
+
+    @torch.inference_mode()
+    def capture(
+        self, name: Hashable, function: Function, inputs: Sequence[Padded]
+    ) -> _Capture | None:
+        """Have the graph ready. Of the inputs, only the shapes and types matter."""
+        key = name, *((x.shape, x.tensor.dtype) for x in inputs)
+        if self.enabled and key not in self._captures:
+            try:
+                with _capturing, torch.cuda.device(self._device):
+                    self._captures[key] = self._record(function, inputs)
+            except RuntimeError as error:
+                # Destroying one graph may free a workspace that the others on its stream use.
+                self.forget()
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise  # this one call fails, and the next tries again
+                self.enabled = False
+                warnings.warn(f"running without CUDA graphs: {error}", stacklevel=2)
+        return self._captures.get(key)
 
     def forget(self) -> None:
-        self._captures.clear()
+        """Drop every graph, as is needed before a tensor that they use is replaced."""
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).synchronize()  # a replay may be under way
+        self._captures, self._buffers, self._pool = {}, {}, None
 
-    def _capture(self, inputs: tuple[Tensor, ...]) -> _Capture:
-        buffers = [tensor.clone() for tensor in inputs]
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(_WARM_UPS):
-                self._function(*buffers)
-        torch.cuda.current_stream().wait_stream(side)
-        pool = next((capture.graph.pool() for capture in self._captures.values()), None)
+    def _record(self, function: Function, inputs: Sequence[Padded]) -> _Capture:
+        if self._stream is None:
+            self._stream = self._own_stream()
+        if self._pool is None:
+            self._pool = torch.cuda.graph_pool_handle()
+        buffers = [
+            self._buffer(("in", index), x.shape, x.tensor.dtype).zero_()
+            for index, x in enumerate(inputs)
+        ]
+        # A first run compiles the kernels, and gives cuBLAS its workspace on this stream.
+        with self._on_own_stream():
+            kinds = [(tuple(output.shape), output.dtype) for output in function(*buffers)]
+        # No output lives in the pool, so graphs that share it may be replayed in any order.
+        outputs = [self._buffer(("out", index), *kind) for index, kind in enumerate(kinds)]
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            outputs = self._function(*buffers)
+        with self._on_own_stream(), _without_collection():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                for output, result in zip(outputs, function(*buffers), strict=True):
+                    output.copy_(result)
+            except BaseException:
+                with suppress(RuntimeError):  # it repeats the first error, without its cause
+                    graph.capture_end()
+                raise
+            graph.capture_end()
         return _Capture(graph, buffers, outputs)
+
+    def _buffer(self, role: Hashable, shape: Shape, dtype: torch.dtype) -> Tensor:
+        size, flat = math.prod(shape), self._buffers.get((role, dtype))
+        if flat is None or len(flat) < size:
+            flat = self._buffers[role, dtype] = torch.empty(size, dtype=dtype, device=self._device)
+        return flat[:size].view(shape)
+
+    def _fill(self, buffers: Sequence[Tensor], inputs: Sequence[Padded]) -> None:
+        for buffer, (tensor, _) in zip(buffers, inputs, strict=True):
+            if tensor.shape != buffer.shape:
+                buffer = buffer.zero_()[tuple(map(slice, tensor.shape))]
+            # From memory that is not pinned, a large copy would wait for the GPU.
+            buffer.copy_(tensor.pin_memory() if tensor.is_cpu and buffer.is_cuda else tensor, True)
+
+    def _own_stream(self) -> Any:
+        for _ in range(_POOLED_STREAMS):
+            stream = torch.cuda.Stream(self._device)
+            if _stream_owners.setdefault(stream.cuda_stream, self) is self:
+                return stream
+        raise RuntimeError("every stream holds another decoder's graphs; close one")
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        current = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            current.wait_stream(self._stream)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A collection could destroy another graph, which ruins a capture that is under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

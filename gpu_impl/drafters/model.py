@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mentored.gpu_impl.backends.graphs import Execution
 from mentored.gpu_impl.drafters.drafter import Drafter, Proposal, kept_drafts
 from mentored.gpu_impl.models.runner import Runner, upload
-from mentored.gpu_impl.request.batch import probabilities, sample, uniforms
+from mentored.gpu_impl.request.batch import sample_next, uniforms
 from mentored.gpu_impl.request.results import Outcome
 from mentored.gpu_impl.request.rows import Prefill, Rows
 from mentored.gpu_impl.request.sequence import Sequence
@@ -25,10 +26,15 @@ class ModelDrafter(Drafter):
     runner: Runner[Any]
 
     def __init__(
-        self, runner: Runner[Any], vocabulary: int, length: int, static: bool, hidden: bool = False
+        self,
+        runner: Runner[Any],
+        vocabulary: int,
+        length: int,
+        execution: Execution,
+        hidden: bool = False,
     ) -> None:
         self.runner, self.rows, self.lookahead = runner, Rows(runner), length
-        self._vocabulary, self._static, self._hidden = vocabulary, static, hidden
+        self._vocabulary, self._execution, self._hidden = vocabulary, execution, hidden
 
     def prefill(self, sequence: Sequence) -> Prefill:
         if self.room(sequence) == 0:
@@ -77,8 +83,10 @@ class ModelDrafter(Drafter):
             counts = [count + bool(n) for count, n in zip(counts, fed_counts, strict=True)]
             # Settings that fail, or leave the draft no token, need not do so for the target.
             seen = [count - 1 for count in counts]
-            law = probabilities(sequences, logits, tokens, seen, self._static).values[:, 0]
-            token = sample(sequences, law, draws[:, step])
+            found, token = sample_next(
+                sequences, logits, tokens, seen, draws[:, step], self._execution
+            )
+            law = found.values[:, 0]
             tokens = torch.cat((tokens, token[:, None]), 1)
             laws.append(law)
             peaks.append(logits.amax(-1))

@@ -1,5 +1,6 @@
 """The engine: all that the commands, the server, training and the benchmarks use of `gpu_impl`."""
 
+from mentored.gpu_impl.backends.graphs import wait_for
 from mentored.gpu_impl.backends.memory import memory_errors
 from mentored.gpu_impl.engine.engine import DEFAULT_BATCH_SIZE, Engine
 from mentored.gpu_impl.engine.lockstep import Lockstep, Step, mixture
@@ -7,11 +8,13 @@ from mentored.gpu_impl.engine.registry import MethodConfig
 from mentored.gpu_impl.engine.request import MEMORY_ADVICE, Request
 from mentored.gpu_impl.loading.identity import Identity
 from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.loading.placement import choose_device, parse_dtype
 from mentored.gpu_impl.loading.runners import load_transformers
 from mentored.gpu_impl.loading.sources import Source
 from mentored.gpu_impl.methods.diversed import DESCRIPTION as HEAD_DESCRIPTION
 from mentored.gpu_impl.methods.diversed import WEIGHTS as HEAD_WEIGHTS
 from mentored.gpu_impl.methods.diversed import Head, models_of, read_tensors, save_head
+from mentored.gpu_impl.methods.speculative import Speculative
 from mentored.gpu_impl.methods.speculative_setup import weigher_for
 from mentored.gpu_impl.request.results import Origin, Result, Sample, Stats, Token
 from mentored.gpu_impl.request.schedules import Weigher
@@ -39,19 +42,23 @@ __all__ = [
     "Sample",
     "Settings",
     "Source",
+    "Speculative",
     "Stats",
     "Step",
     "StopChecker",
     "Token",
     "Weigher",
+    "choose_device",
     "kl",
     "load_transformers",
     "memory_errors",
     "mentored_probs",
     "mixture",
     "models_of",
+    "parse_dtype",
     "pick",
     "read_tensors",
     "save_head",
+    "wait_for",
     "weigher_for",
 ]

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any
 
+from mentored.gpu_impl.backends.graphs import free_cached_memory
 from mentored.gpu_impl.engine.capacity import bound_caches
 from mentored.gpu_impl.engine.registry import MethodConfig
 from mentored.gpu_impl.engine.request import Request
@@ -52,6 +53,13 @@ class Engine:
         """In requests' rows of the pooled KV caches. Any thread may ask."""
         runners = [each for each in self.scheduler.method.runners if isinstance(each, SlotRunner)]
         return sum(row.length for runner in runners for row in list(runner.kv_cache.rows))
+
+    def forget_prompts(self) -> None:
+        """Drop the prefixes that the KV caches remember."""
+        with self._turn(lambda: False):
+            for runner in self.scheduler.method.runners:
+                if isinstance(runner, SlotRunner):
+                    runner.kv_cache.forget()
 
     def settings(
         self, given: Mapping[str, Any], batch_size: int = 1, inherit: bool = True
@@ -137,6 +145,8 @@ class Engine:
             scheduler, self._scheduler = self._scheduler, None
             if scheduler is not None:
                 scheduler.close()
+        del scheduler  # the last reference to the models, unless another engine shares them
+        free_cached_memory()
 
     def _step_until(self, ready: Callable[[], bool]) -> None:
         while not ready():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mentored.gpu_impl.backends.graphs import EAGER
 from mentored.gpu_impl.engine.capacity import bound_caches
 from mentored.gpu_impl.engine.request import Request
 from mentored.gpu_impl.engine.scheduler import Scheduler
@@ -111,7 +112,7 @@ class _Sampler(Method):
         states, counts = (draft.hidden[:, 0], target.hidden[:, 0]), [0] * len(sequences)
         no_drafts = target.logits.new_empty(len(sequences), 0, dtype=torch.long)
         by_draft, by_target = (
-            probabilities(sequences, scores.logits, no_drafts, counts, static=False)
+            probabilities(sequences, scores.logits, no_drafts, counts, EAGER)
             for scores in (draft, target)
         )
         if bool(by_target.broken.any()):

@@ -14,11 +14,12 @@ _GIGABYTE = 1e9
 _GPU_HEADROOM = 0.85  # the rest is for the cache and activations
 
 
-def choose_device(device: object, target: Source) -> torch.device:
+def choose_device(device: object, target: Source | None = None) -> torch.device:
     """The one asked for; else where a loaded target is; else the best that is here."""
     if device is None or (isinstance(device, str) and device == "auto"):
-        if target.loaded is not None and target.loaded.device.type != "meta":  # offloaded
-            return torch.device(target.loaded.device)
+        loaded = None if target is None else target.loaded
+        if loaded is not None and loaded.device.type != "meta":  # offloaded
+            return torch.device(loaded.device)
         gpu = "cuda" if torch.cuda.is_available() else "mps"
         device = gpu if gpu == "cuda" or torch.backends.mps.is_available() else "cpu"
     try:

@@ -1,22 +1,23 @@
 """Verify a round's drafts, when each row has its own rule, budget and temperature."""
 
-from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.backends.graphs import Execution, Graphed
+from mentored.gpu_impl.backends.graphs import BUCKETS, Bucket, Execution, Padded
 from mentored.gpu_impl.drafters.drafter import Proposal
-from mentored.gpu_impl.models.runner import upload
+from mentored.gpu_impl.models.runner import ModelInfo, upload
 from mentored.gpu_impl.request.batch import by_group, grouped
 from mentored.gpu_impl.request.schedules import rule_values
 from mentored.gpu_impl.request.sequence import Sequence
 from mentored.gpu_impl.verification import verifiers
-from mentored.gpu_impl.verification.numerics import pick
+from mentored.gpu_impl.verification.numerics import pick, widest
 from mentored.gpu_impl.verification.rules.dispatch import FloatRule, mentored_probs
 from mentored.gpu_impl.verification.rules.divergences import kl
 from mentored.gpu_impl.verification.verifiers import Block, Verifier
+from mentored.spec.rules import DEFAULT_RULE, LOSSLESS, Rule, parse_rule
 
 
 class Verdict(NamedTuple):
@@ -41,7 +42,6 @@ class _Kind(NamedTuple):
 class Acceptance:
     def __init__(self, execution: Execution, by_block: bool) -> None:
         self._execution, self._by_block = execution, by_block
-        self._verifiers: dict[tuple[FloatRule, bool], Graphed] = {}
 
     def __call__(
         self,
@@ -72,9 +72,22 @@ class Acceptance:
         parts = proposal.tokens, counts, proposal.laws, target, draws
         return Verdict(*by_group(groups, parts if weights is None else (*parts, weights), verify))
 
+    def warm_up(self, target: ModelInfo, most_drafts: int, rule: Rule | None) -> None:
+        """Capture the graphs of every call that names no rule, or names lossless."""
+        if self._execution.graphs is None:
+            return
+        laws = torch.zeros(1, 2, target.vocabulary, dtype=torch.float32, device=target.device)
+        ids = laws.new_zeros(1, 1, dtype=torch.long)
+        uniforms = laws.new_zeros(1, 2, dtype=widest(target.device))
+        block = Block(ids, ids[0], laws[:, :1], laws, uniforms, laws[:, :1, 0])
+        widest_round = Bucket.holding(1, most_drafts + 1) or max(BUCKETS, key=lambda b: b.width)
+        rules = [FloatRule.of(each) for each in (LOSSLESS, rule or parse_rule(DEFAULT_RULE))]
+        for size, each, greedy in product(BUCKETS, rules, (False, True)):
+            if 1 < size.width <= widest_round.width:
+                self._decide(_Kind(each._replace(value=0.0), greedy, False), block, size)
+
     def _verify(self, kind: _Kind, block: Block) -> Verdict:
-        assert block.values is not None
-        kept, last = self._verifier(kind.rule, kind.greedy)(*block[:-1], block.values)
+        kept, last = self._decide(kind, block, Bucket.holding(*block.uniforms.shape))
         drift = torch.zeros_like(block.target[..., 0])
         if kind.drift:
             target, static = block.target[:, :-1], self._execution.static
@@ -83,18 +96,29 @@ class Acceptance:
             )
         return Verdict(kept, last, drift)
 
-    def _verifier(self, rule: FloatRule, greedy: bool) -> Graphed:
-        if (rule, greedy) not in self._verifiers:
-            static, verifier = self._execution.static, verifiers.verify_tokens
-            if greedy:
-                verifier = verifiers.verify_greedily
-            # A block needs π at every position, which a long search on a CPU does not repay.
-            elif self._by_block and (static or rule.is_cheap):
-                verifier = verifiers.verify_block
-            function = partial(_flat, verifier, rule, static)
-            self._verifiers[rule, greedy] = Graphed(function, self._execution)
-        return self._verifiers[rule, greedy]
+    def _decide(self, kind: _Kind, block: Block, size: Bucket | None) -> tuple[Tensor, Tensor]:
+        static, graphs = self._execution.static, self._execution.graphs
+        verifier: Verifier = verifiers.verify_tokens
+        if kind.greedy:
+            verifier = verifiers.verify_greedily
+        # A block needs π at every position, which a long search on a CPU does not repay.
+        elif self._by_block and (static or kind.rule.is_cheap):
+            verifier = verifiers.verify_block
+        if graphs is None or size is None:
+            return verifier(block, kind.rule, static)
+        kept, last = graphs.run(
+            (verifier, kind.rule),
+            lambda *parts: verifier(Block(*parts), kind.rule, static),
+            _padded(block, size),
+        )
+        return kept[: len(block.tokens)], last[: len(block.tokens)]
 
 
-def _flat(verifier: Verifier, rule: FloatRule, static: bool, *parts: Tensor) -> tuple[Tensor, ...]:
-    return verifier(Block(*parts), rule, static)
+def _padded(block: Block, size: Bucket) -> list[Padded]:
+    assert block.values is not None
+    drafts = size.rows, size.width - 1
+    # The last token's uniform must stay last.
+    last = block.uniforms[:, -1:].expand(-1, size.width - block.uniforms.shape[1])
+    uniforms = torch.cat((block.uniforms, last), 1)
+    parts = block.tokens, block.counts, block.draft, block.target, uniforms, block.values
+    return list(map(Padded, parts, (drafts, (size.rows,), drafts, size, size, drafts)))

@@ -10,10 +10,11 @@ from mentored.gpu_impl.drafters.drafter import Drafter, Proposal
 from mentored.gpu_impl.methods.acceptance import Acceptance, Verdict
 from mentored.gpu_impl.methods.method import invalid_logits
 from mentored.gpu_impl.models.runner import Runner
+from mentored.gpu_impl.request import static_sampling
 from mentored.gpu_impl.request.batch import (
     Probabilities,
     probabilities,
-    sample,
+    sample_next,
     top_logprobs,
     uniforms,
 )
@@ -22,6 +23,7 @@ from mentored.gpu_impl.request.rows import Prefill, Rows
 from mentored.gpu_impl.request.schedules import Weigher
 from mentored.gpu_impl.request.sequence import Sequence
 from mentored.gpu_impl.verification.numerics import pick
+from mentored.spec.rules import Rule
 
 
 class _Position(NamedTuple):
@@ -43,13 +45,18 @@ class Speculative:
         execution: Execution,
         by_block: bool = False,
         weigher: Weigher | None = None,
+        rule: Rule | None = None,
     ) -> None:
+        """`rule` is the decoder's own, whose graphs are captured now with the default rules'."""
         self.target, self.drafter, self._weigher = target, drafter, weigher
         self.runners = [target]
         if drafter is not None and drafter.runner is not None:
             self.runners.append(drafter.runner)
         self.rows = Rows(target, scores_prompts=True)
-        self._static, self._acceptance = execution.static, Acceptance(execution, by_block)
+        self._execution, self.acceptance = execution, Acceptance(execution, by_block)
+        static_sampling.warm_up(execution, target.info.vocabulary, target.info.device)
+        if drafter is not None:
+            self.acceptance.warm_up(target.info, drafter.lookahead, rule)
 
     def start(self, sequence: Sequence) -> None:
         if self.drafter is not None:
@@ -73,14 +80,15 @@ class Speculative:
             fed, counts = torch.cat((fed, proposal.tokens), 1), proposal.counts
         rows, lengths = [self.rows[s] for s in sequences], [count + 1 for count in counts]
         scores = self.target.extend(rows, fed, lengths, hidden=self._weigher is not None)
-        target = probabilities(sequences, scores.logits, fed[:, 1:], counts, self._static)
+        scored = sequences, scores.logits, fed[:, 1:], counts
         draws = uniforms(sequences, lengths, self.target.info.device)
         if proposal is None:
-            token = sample(sequences, target.values[:, 0], draws[:, 0])
+            target, token = sample_next(*scored, draws[:, 0], self._execution)
             verdict = Verdict(torch.zeros_like(token), token, target.values.new_zeros(fed.shape))
         else:
+            target = probabilities(*scored, self._execution)
             weights = self._weights(proposal, scores.hidden)
-            verdict = self._acceptance(sequences, proposal, target.values, draws, weights)
+            verdict = self.acceptance(sequences, proposal, target.values, draws, weights)
         report = _read_back(verdict, fed, target, proposal)
         outcomes = [
             _outcome(sequence, row, report[row], counts[row], target)

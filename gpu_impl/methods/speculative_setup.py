@@ -33,13 +33,13 @@ def speculative(pair: Pair, rule: Rule | None, draft_length: int | None) -> Spec
     if pair.draft is not None:
         runner, vocabulary = pair.draft_runner(quantised=auto), target.info.vocabulary
         if runner.info.rewindable:
-            model = ModelDrafter(runner, vocabulary, length, static, hidden=weigher is not None)
+            model = ModelDrafter(runner, vocabulary, length, pair.execution, weigher is not None)
         else:
             warnings.warn(_NO_ROLLBACK.format("draft") + ", so lookup drafts", stacklevel=2)
     drafter: Drafter = model or lookup
     if auto:
         drafter = AutomaticDrafter(target.info, model, lookup, static)
-    return Speculative(target, drafter, pair.execution, auto, weigher)
+    return Speculative(target, drafter, pair.execution, auto, weigher, rule)
 
 
 def weigher_for(pair: Pair, rule: Rule | None) -> Weigher | None:

@@ -47,17 +47,6 @@ class Pass(NamedTuple):
     lengths: Slots  # [B], with the new tokens
     counts: Slots  # [B]
 
-    def positions(self, width: int) -> Slots:
-        """[B, width]: of each new token. Padding repeats the row's last position."""
-        starts = self.lengths - self.counts
-        places = starts[:, None] + np.arange(width, dtype=np.int32)
-        return places.clip(max=self.lengths[:, None] - 1).clip(min=0)
-
-    def written(self, width: int) -> Slots:
-        """[B, width]: the slot of each new token. Padding goes to SCRATCH."""
-        slots = np.take_along_axis(self.table, self.positions(width), 1)
-        return np.where(np.arange(width) < self.counts[:, None], slots, np.int32(KVCache.SCRATCH))
-
 
 class _Prefix(NamedTuple):
     ids: NDArray[np.int64]

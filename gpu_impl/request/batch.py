@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mentored.gpu_impl.backends.graphs import Execution
 from mentored.gpu_impl.models.runner import upload
+from mentored.gpu_impl.request import static_sampling
+from mentored.gpu_impl.request.penalties import Penalties, penalise_rows
 from mentored.gpu_impl.request.results import TopLogprobs
 from mentored.gpu_impl.request.sequence import Sequence
-from mentored.gpu_impl.verification.numerics import draw, widest
+from mentored.gpu_impl.verification.numerics import choose, draw, widest
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -50,24 +53,37 @@ def by_group(
 
 
 def probabilities(
-    sequences: list[Sequence], logits: Tensor, drafts: Tensor, counts: list[int], static: bool
+    sequences: list[Sequence],
+    logits: Tensor,
+    drafts: Tensor,
+    counts: list[int],
+    execution: Execution,
 ) -> Probabilities:
     """For logits [B, n, V] at the last n positions of each text plus drafts [B, k].
 
     Processors see each position's own prefix, and no position past a row's count of drafts.
     """
-    failures = {}
-    if any(sequence.processor for sequence in sequences):
-        logits = logits.clone()
-        for row, (sequence, count) in enumerate(zip(sequences, counts, strict=True)):
-            if failure := _process(sequence, logits[row], drafts[row], count, static):
-                failures[row] = failure
-    groups = grouped(sequence.sampling for sequence in sequences)
-    (values,) = by_group(groups, (logits,), lambda sampling, rows: (sampling.laws(rows, static),))
-    broken = values[..., 0].isnan()
-    if static or bool(broken.any()):
-        values = values.masked_fill(broken[..., None], 1 / values.shape[-1])
-    return Probabilities(values, broken, failures)
+    logits, failures = _processed(sequences, logits, drafts, counts, execution.static)
+    if (settings := _settings(sequences, execution)) is not None:
+        return Probabilities(*static_sampling.laws(execution, logits, settings), failures)
+    return Probabilities(*_laws_by_group(sequences, logits, execution.static), failures)
+
+
+def sample_next(
+    sequences: list[Sequence],
+    logits: Tensor,
+    drafts: Tensor,
+    counts: list[int],
+    draws: Tensor,
+    execution: Execution,
+) -> tuple[Probabilities, Tensor]:
+    """`probabilities` at one position, and a token [B] from them."""
+    if (settings := _settings(sequences, execution)) is None:
+        found = probabilities(sequences, logits, drafts, counts, execution)
+        return found, sample(sequences, found.values[:, 0], draws, execution.static)
+    logits, failures = _processed(sequences, logits, drafts, counts, static=True)
+    values, broken, tokens = static_sampling.next_tokens(execution, logits, settings, draws)
+    return Probabilities(values, broken, failures), tokens
 
 
 def uniforms(sequences: list[Sequence], counts: list[int], device: torch.device) -> Tensor:
@@ -80,8 +96,13 @@ def uniforms(sequences: list[Sequence], counts: list[int], device: torch.device)
     return upload(values, device, widest(device))
 
 
-def sample(sequences: list[Sequence], values: Tensor, draws: Tensor) -> Tensor:
+def sample(
+    sequences: list[Sequence], values: Tensor, draws: Tensor, static: bool = False
+) -> Tensor:
     """A token [B] from each row of probabilities: drawn, or the likeliest if it is greedy."""
+    if static:
+        is_greedy = upload([s.sampling.greedy for s in sequences], values.device, torch.bool)
+        return choose(values, draws, is_greedy)
 
     def tokens(greedy: bool, values: Tensor, draws: Tensor) -> tuple[Tensor]:
         return (values.argmax(-1) if greedy else draw(values, draws),)
@@ -96,6 +117,44 @@ def top_logprobs(logprobs: Tensor, count: int) -> list[TopLogprobs]:
         {token: logprob for token, logprob in zip(*row, strict=True) if logprob > -torch.inf}
         for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
     ]
+
+
+def _settings(sequences: list[Sequence], execution: Execution) -> Tensor | None:
+    """[B, 4] on the host, if one call can serve every row's settings."""
+    if execution.static and all(sequence.sampling.is_only_numbers for sequence in sequences):
+        numbers = [sequence.sampling.numbers for sequence in sequences]
+        return torch.tensor(numbers, dtype=torch.float32, device="cpu")
+    return None
+
+
+def _laws_by_group(
+    sequences: list[Sequence], logits: Tensor, static: bool
+) -> tuple[Tensor, Tensor]:
+    groups = grouped(sequence.sampling for sequence in sequences)
+    (values,) = by_group(groups, (logits,), lambda sampling, rows: (sampling.laws(rows, static),))
+    broken = values[..., 0].isnan()
+    if static or bool(broken.any()):
+        values = values.masked_fill(broken[..., None], 1 / values.shape[-1])
+    return values, broken
+
+
+def _processed(
+    sequences: list[Sequence], logits: Tensor, drafts: Tensor, counts: list[int], static: bool
+) -> tuple[Tensor, dict[int, Exception]]:
+    """On a GPU, rows that have nothing but penalties take them all at once."""
+    own = {row: each.processor for row, each in enumerate(sequences) if each.processor}
+    batched = {row: each for row, each in own.items() if static and isinstance(each, Penalties)}
+    if batched:
+        texts = [each.ids if row in batched else [0] for row, each in enumerate(sequences)]
+        penalties = [batched.get(row, Penalties()) for row in range(len(sequences))]
+        logits = penalise_rows(logits, texts, drafts, penalties)
+    elif own:
+        logits = logits.clone()
+    failures = {}
+    for row in (row for row in own if row not in batched):
+        if failure := _process(sequences[row], logits[row], drafts[row], counts[row], static):
+            failures[row] = failure
+    return logits, failures
 
 
 def _process(

@@ -1,7 +1,6 @@
 """The settings that look at the text so far, as one logits processor, in transformers' order."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +10,7 @@ from transformers.generation import logits_process
 
 from mentored.gpu_impl.models.runner import ModelInfo, upload
 from mentored.gpu_impl.request.grammar import Grammar, GrammarMask
+from mentored.gpu_impl.request.penalties import Penalties
 from mentored.gpu_impl.request.sampling import Processor
 from mentored.spec.errors import MentoredError, shown
 from mentored.spec.numbers import real_number, whole_number
@@ -55,11 +55,14 @@ class TokenSettings:
             chain.append(logits_process.SequenceBiasLogitsProcessor(biases))
         if self.logit_bias:
             chain.append(_LogitBias(self.logit_bias, self._target.device))
-        if (penalty := params.repetition_penalty or 1) != 1:
-            chain.append(logits_process.RepetitionPenaltyLogitsProcessor(penalty))
-        if params.presence_penalty or params.frequency_penalty:
-            penalties = params.presence_penalty or 0, params.frequency_penalty or 0
-            chain.append(_Penalties(prompt_length, *penalties))
+        penalties = Penalties(
+            prompt_length,
+            params.repetition_penalty or 1,
+            params.presence_penalty or 0,
+            params.frequency_penalty or 0,
+        )
+        if penalties != Penalties(prompt_length):
+            chain.append(penalties)
         if params.no_repeat_ngram_size:
             chain.append(logits_process.NoRepeatNGramLogitsProcessor(params.no_repeat_ngram_size))
         # transformers never bans a lone EOS this way.
@@ -119,20 +122,6 @@ class _LogitBias:
         return scores.index_add(1, self._tokens, self._values)
 
 
-@dataclass(frozen=True)
-class _Penalties:
-    """OpenAI's, which count only the generated tokens."""
-
-    prompt_length: int
-    presence: float
-    frequency: float
-
-    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        new = ids[:, self.prompt_length :]
-        counts = torch.zeros_like(scores).scatter_add_(1, new, scores.new_ones(new.shape))
-        return scores - self.frequency * counts - self.presence * counts.clamp(max=1)
-
-
 def _unquoted(token: object) -> object:
     """JSON's keys are text."""
     is_number = isinstance(token, str) and token.isascii() and token.isdigit() and len(token) < 20
@@ -151,4 +140,4 @@ def _chained(processors: list[Processor]) -> Processor:
             scores = processor(ids, scores)
         return scores
 
-    return process
+    return processors[0] if len(processors) == 1 else process

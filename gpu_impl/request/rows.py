@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from mentored.gpu_impl.backends.graphs import wait_for
 from mentored.gpu_impl.models.runner import CacheRow, Runner
 from mentored.gpu_impl.request.batch import top_logprobs
 from mentored.gpu_impl.request.results import Sample
@@ -55,6 +56,7 @@ class Rows:
         else:
             end = min(stop, start + self.runner.info.prefill_chunk)
             self.runner.prefill(row, self.known(sequence.ids[start:end]))
+            wait_for(self.runner.info.device)  # or its time would count as the first round's
         if end == stop:  # other requests may share a system message while this one runs
             self.runner.remember(row, self.known(sequence.ids[:stop]))
         return Prefill(end - start, cached, end == stop)

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.verification.numerics import widest
+from mentored.gpu_impl.backends.selection import accelerated
+from mentored.gpu_impl.models.runner import upload
+from mentored.gpu_impl.verification.numerics import FLOAT_MAX, pick, widest
 
 # transformers' signature: (input ids [1, length], scores [1, V]) -> scores.
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 _NUCLEUS_GUESS = 256
 _COLDEST = 1e-30
+_MOST_TOKENS = 2**30
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,31 @@ class Sampling:
     def greedy(self) -> bool:
         return self.temperature == 0
 
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        """This row of the settings of `softmax_with`."""
+        temperature = 0 if self.greedy else min(max(self.temperature, _COLDEST), FLOAT_MAX)
+        return temperature, min(self.top_k, _MOST_TOKENS), self.top_p, self.min_p
+
+    @property
+    def is_only_numbers(self) -> bool:
+        """Whether `softmax_with` does all that `laws` does."""
+        return type(self).laws is Sampling.laws and not self.warpers
+
     def laws(self, logits: Tensor, static: bool) -> Tensor:
         """Probabilities [..., V], at temperature 1 when greedy. A row with none is all NaN."""
+        if static:
+            settings = upload([self.numbers], logits.device, torch.float32)
+            laws = softmax_with(logits.reshape(1, -1, logits.shape[-1]), settings)
+            logits = laws.view(logits.shape).log()
+        else:
+            logits = self._truncated(logits)
+        for warper in self.warpers:
+            rows = logits.flatten(0, -2)
+            logits = warper(rows.new_empty(len(rows), 0), rows).view_as(logits)
+        return logits.softmax(-1)
+
+    def _truncated(self, logits: Tensor) -> Tensor:
         if self.temperature not in (0, 1):
             logits = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, _COLDEST)
         if self.top_k == 1:  # a tie goes to the first token, as in greedy decoding
@@ -41,23 +67,40 @@ class Sampling:
         elif 0 < self.top_k < logits.shape[-1]:
             logits = _from(logits, logits.topk(self.top_k).values[..., -1:])
         if self.top_p < 1:
-            logits = _from(logits, _nucleus_edge(logits, self.top_p, static))
+            logits = _from(logits, _nucleus_edge(logits, self.top_p))
         if self.min_p > 0:
             logits = _from(logits, logits.amax(-1, keepdim=True) + math.log(self.min_p))
-        for warper in self.warpers:
-            rows = logits.flatten(0, -2)
-            logits = warper(rows.new_empty(len(rows), 0), rows).view_as(logits)
-        return logits.softmax(-1)
+        return logits
+
+
+@accelerated
+def softmax_with(logits: Tensor, settings: Tensor) -> Tensor:
+    """Probabilities [B, n, V], by each row's temperature, top-k, top-p and min-p [B, 4]."""
+    temperature, top_k, top_p, min_p = settings[:, None, None].unbind(-1)
+    vocabulary, (peak, best) = logits.shape[-1], logits.max(-1, keepdim=True)
+    scale, ranked = temperature.where(temperature > 0, 1), logits.sort(descending=True).values
+
+    def weights_from(values: Tensor, rank: Tensor) -> Tensor:
+        edge = pick(ranked, rank.expand(logits.shape[:2]))[..., None]
+        return ((values - peak) / scale).exp().masked_fill(values < edge, 0)
+
+    last = top_k.where(top_k > 0, vocabulary).clamp(max=vocabulary).long()[..., 0] - 1
+    running = weights_from(ranked, last).cumsum(-1, dtype=widest(logits.device))
+    short = (running < top_p * running[..., -1:]) | (top_p >= 1)
+    weights = weights_from(logits, torch.minimum(short.sum(-1), last))
+    others = torch.arange(vocabulary, device=logits.device) != best
+    weights = weights.masked_fill((weights < min_p) | ((top_k == 1) & others), 0)
+    return weights / weights.sum(-1, keepdim=True)
 
 
 def _from(logits: Tensor, least: Tensor) -> Tensor:
     return logits.masked_fill(logits < least, -torch.inf)
 
 
-def _nucleus_edge(logits: Tensor, mass: float, static: bool) -> Tensor:
+def _nucleus_edge(logits: Tensor, mass: float) -> Tensor:
     """The least logit among the fewest tokens that hold `mass`."""
     vocabulary, normaliser = logits.shape[-1], logits.logsumexp(-1, keepdim=True)
-    size = vocabulary if static else min(vocabulary, _NUCLEUS_GUESS)
+    size = min(vocabulary, _NUCLEUS_GUESS)
     while True:
         best = logits.topk(size).values
         short = (best - normaliser).exp().cumsum(-1, dtype=widest(logits.device)) < mass

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from mentored.gpu_impl.backends.selection import accelerated
 from mentored.gpu_impl.verification.numerics import draw, pick, total
 from mentored.gpu_impl.verification.rules.dispatch import FloatRule, mentored_probs
 
@@ -30,6 +31,8 @@ class Verifier(Protocol):
 
 def verify_tokens(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, Tensor]:
     """Keep each draft x while u·p(x) < π(x); then draw from (π − p)₊, or the target."""
+    if static:
+        return _solving_all(block, rule, "token", static)
     thresholds = block.uniforms[:, :-1] * pick(block.draft, block.tokens)
     by_target = pick(block.target[:, :-1], block.tokens)
     undecided = thresholds >= by_target
@@ -38,18 +41,19 @@ def verify_tokens(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, 
         odds = rule.value if block.values is None else block.values
         surely_rejected = thresholds >= by_target * odds
     reachable = surely_rejected.cumsum(-1) == surely_rejected.long()
-    laws, index = _solved(block, rule, undecided & reachable, static)
+    laws, index = _solved(block, rule, undecided & reachable)
     kept = _leading(block, ~undecided | (thresholds < laws[index, block.tokens]) & ~surely_rejected)
     pi = laws[_at(index, kept)]
-    residual = _residual(pi, pi, _at(block.draft, kept))
-    return kept, draw(_or_bonus(block, kept, residual), block.uniforms[:, -1])
+    return kept, _last_token(block, kept, pi, pi)
 
 
 def verify_greedily(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, Tensor]:
     """Emit the argmax of π at each position. Drafts must be their own law's argmax."""
+    if static:
+        return _solving_all(block, rule, "greedy", static)
     # A token that both models put first is first under every rule.
     undecided = block.tokens != block.target[:, :-1].argmax(-1)
-    laws, index = _solved(block, rule, undecided, static)
+    laws, index = _solved(block, rule, undecided)
     kept = _leading(block, ~undecided | (block.tokens == laws.argmax(-1)[index]))
     return kept, _or_bonus(block, kept, laws[_at(index, kept)]).argmax(-1)
 
@@ -60,7 +64,38 @@ def verify_block(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, T
     It keeps at least as many drafts on average as `verify_tokens`, and every token that it
     emits still has the law π given the text before it.
     """
-    pi = mentored_probs(block.draft, block.target[:, :-1], rule, block.values, static)
+    return _solving_all(block, rule, "block", static)
+
+
+@accelerated
+def verify_against(
+    pi: Tensor,
+    draft: Tensor,
+    target: Tensor,
+    tokens: Tensor,
+    counts: Tensor,
+    uniforms: Tensor,
+    kind: str,
+) -> tuple[Tensor, Tensor]:
+    """Any of the three verifiers, given π [B, K, V] at every position."""
+    block = Block(tokens, counts, draft, target, uniforms)
+    if kind == "block":
+        return _as_block(block, pi)
+    if kind == "greedy":
+        kept = _leading(block, tokens == pi.argmax(-1))
+        return kept, _or_bonus(block, kept, _at(pi, kept)).argmax(-1)
+    kept = _leading(block, uniforms[:, :-1] * pick(draft, tokens) < pick(pi, tokens))
+    pi = _at(pi, kept)
+    return kept, _last_token(block, kept, pi, pi)
+
+
+def _solving_all(block: Block, rule: FloatRule, kind: str, static: bool) -> tuple[Tensor, Tensor]:
+    tokens, counts, draft, target, uniforms, values = block
+    pi = mentored_probs(draft, target[:, :-1], rule, values, static)
+    return verify_against(pi, draft, target, tokens, counts, uniforms, kind)
+
+
+def _as_block(block: Block, pi: Tensor) -> tuple[Tensor, Tensor]:
     drafted = _drafted(block)
     ratios = (pick(pi, block.tokens) / pick(block.draft, block.tokens)).nan_to_num(0.0)
     # wᵢ = min(1, wᵢ₋₁·ratioᵢ) is the least product of the ratios over any run ending at i.
@@ -74,16 +109,12 @@ def verify_block(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, T
     chances = (spare / (spare + (1 - after))).nan_to_num(0.0)
     chances = torch.where(places + 1 == block.counts[:, None], after, chances)
     kept = (((block.uniforms[:, :-1] < chances) & drafted) * (places + 1)).amax(-1)
-    residual = _residual(_at(scaled, kept), _at(pi, kept), _at(block.draft, kept))
-    return kept, draw(_or_bonus(block, kept, residual), block.uniforms[:, -1])
+    return kept, _last_token(block, kept, _at(scaled, kept), _at(pi, kept))
 
 
-def _solved(block: Block, rule: FloatRule, needed: Tensor, static: bool) -> tuple[Tensor, Tensor]:
+def _solved(block: Block, rule: FloatRule, needed: Tensor) -> tuple[Tensor, Tensor]:
     """Rows of π that cover the `needed` positions, and each position's index into them."""
     target, values = block.target[:, :-1], block.values
-    if static:
-        laws = mentored_probs(block.draft, target, rule, values, static).flatten(0, 1)
-        return laws, torch.arange(needed.numel(), device=needed.device).view_as(needed)
     needed = needed & _drafted(block)
     index = (needed.flatten().cumsum(0) - 1).clamp(min=0).view_as(needed)
     rows, places = needed.nonzero(as_tuple=True)
@@ -91,7 +122,7 @@ def _solved(block: Block, rule: FloatRule, needed: Tensor, static: bool) -> tupl
         return target[0, :1], index
     values = None if values is None else values[rows, places]
     draft, target = _rows(block.draft, rows, places), _rows(block.target, rows, places)
-    return mentored_probs(draft, target, rule, values, static), index
+    return mentored_probs(draft, target, rule, values, static=False), index
 
 
 def _drafted(block: Block) -> Tensor:
@@ -113,10 +144,12 @@ def _at(values: Tensor, places: Tensor) -> Tensor:
     return _rows(values, rows, places.clamp(max=values.shape[1] - 1))
 
 
-def _residual(goal: Tensor, pi: Tensor, draft: Tensor) -> Tensor:
-    residual = (goal - draft).clamp_(min=0)
+def _last_token(block: Block, kept: Tensor, goal: Tensor, pi: Tensor) -> Tensor:
+    """From (goal − p)₊ after a rejection, and else from the target."""
+    residual = (goal - _at(block.draft, kept)).clamp_(min=0)
     # Rounding alone can reject a draft where nothing is left over. Then π is the right law.
-    return residual.addcmul_(pi, (total(residual) == 0).float())
+    residual.addcmul_(pi, (total(residual) == 0).float())
+    return draw(_or_bonus(block, kept, residual), block.uniforms[:, -1])
 
 
 def _or_bonus(block: Block, kept: Tensor, correction: Tensor) -> Tensor:

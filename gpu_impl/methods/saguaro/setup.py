@@ -1,5 +1,6 @@
 """Check Saguaro's options, and put it together from a pair of models."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -79,11 +80,16 @@ def saguaro(pair: Pair, rule: Rule | None, draft_length: int | None, **options: 
     process, relaunch = None, None
     if is_local:
         device, dtype = _placement(pair, auto, options["draft_device"])
+        if device == pair.device and device.type == "cuda":
+            warnings.warn(
+                "saguaro's two processes take turns on one GPU, so it is slower than the default"
+                " method: give the draft its own, with draft_device",
+                stacklevel=2,
+            )
         share = torch.get_num_threads() // (_CORES_PER_DRAFT_THREAD if pair.device == device else 1)
         threads = options["draft_threads"] or max(1, share if device.type == "cpu" else 1)
         spared = threads if pair.device.type == device.type == "cpu" else 0
-        compiled = bool(pair.execution.compiler)
-        launch = partial(WorkerProcess, pair.draft, device, dtype, threads, compiled)
+        launch = partial(WorkerProcess, pair.draft, device, dtype, threads, False)
         process = launch()
         if pair.draft.loaded is None:  # a loaded model is its owner's to change or to free
             relaunch = launch
@@ -102,7 +108,7 @@ def saguaro(pair: Pair, rule: Rule | None, draft_length: int | None, **options: 
         if process is not None:
             process.close()
         raise
-    speculative = Speculative(target, drafter, pair.execution, auto, weigher)
+    speculative = Speculative(target, drafter, pair.execution, auto, weigher, rule)
     return Saguaro(speculative, drafter, spared)
 
 
@@ -137,7 +143,7 @@ def _serve(pair: Pair, draft: Source, auto: bool, options: dict[str, Any]) -> No
     from mentored.gpu_impl.methods.saguaro.worker import serve
 
     device, dtype = _placement(pair, auto, options["draft_device"])
-    execution = Execution.on(device, bool(pair.execution.compiler))
+    execution = Execution.on(device, False)
     if options["draft_threads"] is not None:
         torch.set_num_threads(options["draft_threads"])
-    serve(lambda: load_runner(draft, device, dtype, execution), Link.by_torchrun, execution.static)
+    serve(lambda: load_runner(draft, device, dtype, execution), Link.by_torchrun, execution)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from mentored.gpu_impl.backends.graphs import Execution
 from mentored.gpu_impl.drafters.branching import BranchingDrafter
 from mentored.gpu_impl.drafters.drafter import Proposal
 from mentored.gpu_impl.methods.saguaro.planning import (
@@ -43,9 +44,11 @@ class _Text:
 
 
 class Speculator:
-    def __init__(self, runner: Runner[Any], terms: Terms, static: bool) -> None:
+    def __init__(self, runner: Runner[Any], terms: Terms, execution: Execution) -> None:
         self._terms = terms
-        self._model = BranchingDrafter(runner, terms.vocabulary, terms.length, static, terms.hidden)
+        self._model = BranchingDrafter(
+            runner, terms.vocabulary, terms.length, execution, terms.hidden
+        )
         self._target = replace(runner.info, vocabulary=terms.vocabulary, context=terms.context)
         self._texts: dict[int, _Text] = {}
 

@@ -25,16 +25,22 @@ from mentored.gpu_impl.methods.saguaro.process import READY, SETUP, STORE
 from mentored.gpu_impl.methods.saguaro.protocol import VERSION, WORKER_RANK, Terms
 from mentored.gpu_impl.methods.saguaro.speculator import Speculator
 from mentored.gpu_impl.models.runner import Runner
+from mentored.gpu_impl.models.torch_runner import TorchRunner
+from mentored.gpu_impl.request import static_sampling
 from mentored.spec.errors import MentoredError
 
 _WATCH_SECONDS = 0.2
+_RESERVED_TOKENS = 2**15  # of a GPU's cache, which doubles if it must
 
 
 @torch.inference_mode()
-def serve(load: Callable[[], Runner[Any]], connect: Callable[[], Link], static: bool) -> None:
+def serve(
+    load: Callable[[], Runner[Any]], connect: Callable[[], Link], execution: Execution
+) -> None:
     """Draft until the target's side hangs up."""
     try:
         runner = load()
+        _warm_up(runner, execution)
     except MentoredError as error:
         link = connect()
         link.say({"version": VERSION, "error": str(error)})
@@ -44,7 +50,7 @@ def serve(load: Callable[[], Runner[Any]], connect: Callable[[], Link], static: 
     link.say({"version": VERSION, "hidden_size": info.hidden_size, "cost": astuple(info.cost)})
     if (terms := _next_message(link)) is None:
         return
-    speculator = Speculator(runner, Terms(**terms), static)
+    speculator = Speculator(runner, Terms(**terms), execution)
     while (message := _next_message(link)) is not None:
         if "end" in message:
             speculator.finish(message["end"])
@@ -54,6 +60,13 @@ def serve(load: Callable[[], Runner[Any]], connect: Callable[[], Link], static: 
             link.send(speculator.answer(**message["round"]))
             # Never cut short, so that what the cache holds does not depend on timing.
             speculator.prepare(message["round"]["handles"])
+
+
+def _warm_up(runner: Runner[Any], execution: Execution) -> None:
+    """Compile and capture while the target still waits for loading, and not for a round."""
+    static_sampling.warm_up(execution, runner.info.vocabulary, runner.info.device)
+    if isinstance(runner, TorchRunner):
+        runner.reserve(_RESERVED_TOKENS)
 
 
 def _next_message(link: Link) -> Any:
@@ -79,7 +92,7 @@ def _main(folder: Path) -> None:
     threading.Thread(target=_follow, args=(setup["parent"], folder), daemon=True).start()
     torch.set_num_threads(setup["threads"])
     device = torch.device(setup["device"])
-    execution = Execution.on(device, setup["compile"])
+    execution = Execution.on(device, False)
 
     def load() -> Runner[Any]:
         draft = Source(setup["draft"], "draft")
@@ -89,7 +102,7 @@ def _main(folder: Path) -> None:
         (folder / READY).touch()
         return Link.by_file(folder / STORE, WORKER_RANK)
 
-    serve(load, connect, execution.static)
+    serve(load, connect, execution)
 
 
 if __name__ == "__main__":

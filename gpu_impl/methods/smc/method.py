@@ -8,18 +8,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from mentored.gpu_impl.backends.graphs import Execution
 from mentored.gpu_impl.drafters.branching import BranchingDrafter
 from mentored.gpu_impl.methods.method import invalid_logits
 from mentored.gpu_impl.methods.smc.weights import Weights
 from mentored.gpu_impl.methods.speculative import Speculative
 from mentored.gpu_impl.models.runner import upload
-from mentored.gpu_impl.request.batch import probabilities, top_logprobs, uniforms
+from mentored.gpu_impl.request.batch import probabilities, sample, top_logprobs, uniforms
 from mentored.gpu_impl.request.results import Outcome, Sample, TopLogprobs
 from mentored.gpu_impl.request.rows import Prefill
 from mentored.gpu_impl.request.sampling import Sampling
 from mentored.gpu_impl.request.sequence import Sequence
 from mentored.gpu_impl.request.stopping import StopChecker
-from mentored.gpu_impl.verification.numerics import draw, pick
+from mentored.gpu_impl.verification.numerics import pick
 
 
 @dataclass
@@ -60,11 +61,12 @@ class Smc:
         drafter: BranchingDrafter,
         particles: int,
         ess_threshold: float,
-        static: bool,
+        execution: Execution,
     ) -> None:
         self.target, self._drafter, self._plain = plain.target, drafter, plain
         self.runners = plain.runners
-        self._count, self._least_size, self._static = particles, ess_threshold * particles, static
+        self._count, self._least_size = particles, ess_threshold * particles
+        self._execution = execution
         self._swarms: dict[Sequence, _Swarm] = {}
 
     def start(self, sequence: Sequence) -> None:
@@ -131,12 +133,13 @@ class Smc:
         rows = [self._plain.rows[text] for text in texts]
         logits = self.target.extend(rows, fed, [count + 1 for count in counts]).logits
         as_target = [replace(s, ids=text.ids) for s, text in zip(owners, texts, strict=True)]
-        laws, broken, failures = probabilities(as_target, logits, fed[:, 1:], counts, self._static)
+        execution, static = self._execution, self._execution.static
+        laws, broken, failures = probabilities(as_target, logits, fed[:, 1:], counts, execution)
         # One uniform serves both draws: only one of them is used, and no weight depends on either.
         uniform = uniforms(texts, [1] * len(texts), device)[:, 0]
         drafted = upload(counts, device)[:, None]
-        bonus = draw(laws.take_along_dim(drafted[..., None], 1)[:, 0], uniform)
-        undrafted = draw(laws[:, 0], uniform)
+        bonus = sample(texts, laws.take_along_dim(drafted[..., None], 1)[:, 0], uniform, static)
+        undrafted = sample(texts, laws[:, 0], uniform, static)
         tokens = fed.roll(-1, 1).scatter(1, drafted, bonus[:, None])
         by_draft, draft_broken = torch.ones_like(laws[..., 0]), torch.zeros_like(broken)
         if proposal is not None:

@@ -31,14 +31,14 @@ def smc(
 ) -> Smc:
     if pair.draft is None:
         raise MentoredError("smc needs a draft model: lookup cannot propose every token")
-    target, static = pair.target_runner(), pair.execution.static
+    target = pair.target_runner()
     drafter = BranchingDrafter(
         pair.draft_runner(quantised=draft_length is None),
         target.info.vocabulary,
         _DRAFT_LENGTH if draft_length is None else draft_length,
-        static,
+        pair.execution,
     )
     require_rollback("smc", "target", target.info)
     require_rollback("smc", "draft", drafter.runner.info)
     plain = Speculative(target, drafter, pair.execution)
-    return Smc(plain, drafter, particles, ess_threshold, static)
+    return Smc(plain, drafter, particles, ess_threshold, pair.execution)

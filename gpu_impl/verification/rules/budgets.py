@@ -5,11 +5,12 @@ Both sides must move the same mass, which is also the gain in acceptance. Tensor
 of two before the vocabulary hold the raised side, then the lowered one.
 """
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from mentored.gpu_impl.backends.selection import accelerated
 from mentored.gpu_impl.verification.numerics import (
     FLOAT_BITS,
     FLOAT_MAX,
@@ -17,6 +18,7 @@ from mentored.gpu_impl.verification.numerics import (
     least_such_that,
     total,
 )
+from mentored.gpu_impl.verification.rules.divergences import generator
 
 
 class Sides:
@@ -46,21 +48,23 @@ class Sides:
         return torch.clamp(self.draft, lowest, highest)
 
 
+@accelerated
 def clamp_moving(draft: Tensor, target: Tensor, mass: Tensor) -> Tensor:
     """The clamp at total variation `mass` from the target, or the curve's end."""
     sides = Sides(draft, target)
     return sides.clamp_moving(sides.reachable(mass), sides.limits)
 
 
+@accelerated
 def clamp_within(
-    draft: Tensor, target: Tensor, f: Callable[[Tensor], Tensor], budget: Tensor, static: bool
+    draft: Tensor, target: Tensor, name: str, alpha: float, budget: Tensor, *, static: bool = False
 ) -> Tensor:
     """The clamp of greatest acceptance whose f-divergence from the target is within `budget`.
 
     a and b are bisected together, with no inner solve. If a pair is within the budget, its side
     that moves less mass is short of the optimum; if not, its side that moves more is past it.
     """
-    sides = Sides(draft, target)
+    sides, f = Sides(draft, target), partial(generator, name, alpha)
     costs = f(sides.signs * sides.room)
     low, high = torch.zeros_like(sides.limits), sides.limits
     best, best_mass = low, low[..., :1, :]

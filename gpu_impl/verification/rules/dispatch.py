@@ -1,6 +1,5 @@
 """Every rule as a map (draft, target, value) -> π, on float32 rows that sum to 1."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from mentored.gpu_impl.verification.numerics import total
 from mentored.gpu_impl.verification.rules.budgets import carve, clamp_moving, clamp_within
-from mentored.gpu_impl.verification.rules.divergences import generator
 from mentored.gpu_impl.verification.rules.odds import clamp_to_odds
 from mentored.spec.rules import DIVERGENCES, Rule
 
@@ -16,7 +14,7 @@ MIXTURES = ("ensemble", "diversed")
 
 
 class FloatRule(NamedTuple):
-    """A rule in plain floats, which `torch.compile` can trace."""
+    """A rule in plain floats."""
 
     name: str
     value: float
@@ -49,7 +47,7 @@ def mentored_probs(
         return target
     value = torch.full_like(target[..., :1], rule.value) if values is None else values[..., None]
     if name == "odds":
-        return clamp_to_odds(draft, target, value, static)
+        return clamp_to_odds(draft, target, value, static=static)
     if name in MIXTURES:
         return _mixture(draft, target, value)
     if name == "lenience":
@@ -61,7 +59,7 @@ def mentored_probs(
     if name == "boosted":
         return carve(draft, target, value, alpha, static)
     if name in DIVERGENCES:
-        return clamp_within(draft, target, partial(generator, name, alpha), value, static)
+        return clamp_within(draft, target, name, alpha, value, static=static)
     raise NotImplementedError(f"the rule {name} has no torch arithmetic")
 
 

@@ -3,22 +3,16 @@
 import torch
 from torch import Tensor
 
-from mentored.gpu_impl.backends.cpu import solvers
-from mentored.gpu_impl.backends.selection import native_kernels
+from mentored.gpu_impl.backends.selection import accelerated
 from mentored.gpu_impl.verification.numerics import FLOAT_BITS, halfway, total
 
 _SECANT_STEPS = 12
 _TOLERANCE = 4e-7
 
 
-def clamp_to_odds(draft: Tensor, target: Tensor, odds: Tensor, static: bool) -> Tensor:
+@accelerated
+def clamp_to_odds(draft: Tensor, target: Tensor, odds: Tensor, *, static: bool = False) -> Tensor:
     """π for `odds=K`. The odds stay within K of the target's at any c, converged or not."""
-    if not static and (kernels := native_kernels(draft.device)) is not None:
-        return solvers.clamp_to_odds(kernels, draft, target, odds)
-    return _in_torch(draft, target, odds, static)
-
-
-def _in_torch(draft: Tensor, target: Tensor, odds: Tensor, static: bool) -> Tensor:
     ratio = (draft / target).nan_to_num_(nan=0.0)
     mass = total(target)
     low, high = (1 / odds).expand_as(mass), torch.ones_like(mass)

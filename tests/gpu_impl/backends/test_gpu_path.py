@@ -1,4 +1,4 @@
-"""What can be checked of the GPU's code without a GPU, and CUDA graphs where there is one."""
+"""What can be checked of the GPU's code without a GPU."""
 
 import pytest
 import torch
@@ -7,12 +7,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mentored import Decoder
-from mentored.gpu_impl.backends.graphs import Execution
 from mentored.gpu_impl.verification import verifiers
 from mentored.gpu_impl.verification.rules.dispatch import FloatRule
 from mentored.spec.rules import parse_rule
 from tests.gpu_impl.paths import take
-from tests.gpu_impl.toys import greedy, tiny
+from tests.gpu_impl.toys import tiny
 
 VERIFIERS = [verifiers.verify_tokens, verifiers.verify_block, verifiers.verify_greedily]
 RULES = ["lossless", "odds=2", "kl=0.1", "tv=0.1", "boosted=0.1", "ensemble=0.2", "lenience=0.5"]
@@ -89,46 +88,3 @@ def test_verifiers_trace_on_fake_cuda_tensors(verifier, rule):
     with FakeTensorMode():
         outputs = graph(*inputs("cuda:0"))
     assert [(output.shape, output.device.type) for output in outputs] == [((2,), "cuda")] * 2
-
-
-def test_everything_compiles_as_full_graphs(monkeypatch):
-    device, graphs, rule = take("static", monkeypatch), [], "odds=2"
-    expected = Decoder(*models(), rule, draft_length=2, device=device)
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    torch.compiler.reset()
-    monkeypatch.setattr(Execution, "on", lambda device, compile: Execution(True, backend))
-    compiled = Decoder(*models(), rule, draft_length=2, device=device)
-    texts = [d.generate([1, 2], 2, 1, seed=0).token_ids for d in (expected, compiled)]
-    assert texts[0] == texts[1]
-    assert len(graphs) >= 3  # the draft's step, the target's pass and the verifier
-
-
-@pytest.mark.parametrize(
-    ("verifier", "rule"), [(VERIFIERS[1], "lossless"), (VERIFIERS[2], "kl=0.1")]
-)
-def test_the_other_verifiers_compile_as_full_graphs(verifier, rule, monkeypatch):
-    monkeypatch.setattr(
-        "mentored.gpu_impl.verification.rules.budgets.FLOAT_BITS", 2
-    )  # every step is alike
-    monkeypatch.setattr("mentored.gpu_impl.verification.numerics.FLOAT_BITS", 2)
-    laws = torch.randn(2, 2, 3, 9, generator=torch.manual_seed(0)).softmax(-1)
-    ids = laws[0, :, :2].argmax(-1), torch.tensor([1, 2])
-    block = verifiers.Block(*ids, laws[0, :, :2], laws[1], torch.rand(2, 3))
-    arguments = block, FloatRule.of(parse_rule(rule)), True
-    compiled = torch.compile(verifier, fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(*arguments), verifier(*arguments))
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.filterwarnings("error:running without CUDA graphs")
-def test_cuda_graphs_replay_across_a_growing_cache(compile):
-    target, draft = (tiny(vocabulary=30, seed=seed, context=600) for seed in (1, 2))
-    decoder = Decoder(target, draft, "lossless", draft_length=3, device="cuda", compile=compile)
-    for length in (20, 400):
-        assert decoder.generate([1, 2], length, 0).token_ids == greedy(target, [1, 2], length)
-    assert decoder._engine.scheduler.method.target._graphed._captures

@@ -37,7 +37,7 @@ class WorkerThread:
     def __init__(self, draft, device, dtype, threads, compile):
         self.store, execution = torch.distributed.HashStore(), Execution.on(device, compile)
         runner = load_runner(draft, device, dtype, execution)
-        arguments = lambda: runner, lambda: Link(self.store, WORKER_RANK), execution.static
+        arguments = lambda: runner, lambda: Link(self.store, WORKER_RANK), execution
         threading.Thread(target=serve, args=arguments, daemon=True).start()
 
     def connect(self):

@@ -72,5 +72,4 @@ def test_a_pass_says_where_each_new_token_goes():
     cache.grow(rows, [2, 1, 0])
     where = cache.grow(rows, [1, 2, 0])
     assert where.table.tolist() == [[1, 2, 4], [3, 5, 6], [0, 0, 0]]
-    assert where.positions(2).tolist() == [[2, 2], [1, 2], [0, 0]]
-    assert where.written(2).tolist() == [[4, 0], [5, 6], [0, 0]]
+    assert (where.lengths.tolist(), where.counts.tolist()) == ([3, 3, 0], [1, 2, 0])

@@ -64,10 +64,12 @@ def assert_within_budget(pi, target, rule):
 
 @pytest.mark.parametrize("rule", RULES)
 @settings(max_examples=40)
-@given(pair=pairs(), static=st.booleans())
-def test_pi_is_the_oracles(rule, pair, static):
-    draft, target = pair
-    pi = mentored_probs(draft, target, FloatRule.of(parse_rule(rule)), None, static)
+@given(pair=pairs(), way=st.sampled_from([("native", False), ("torch", False), ("torch", True)]))
+def test_pi_is_the_oracles(rule, pair, way):
+    (draft, target), (kernels, static) = pair, way
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MENTORED_KERNELS", kernels)
+        pi = mentored_probs(draft, target, FloatRule.of(parse_rule(rule)), None, static)
     expected = floats(reference.mentor(exact(draft), exact(target), rule))
     torch.testing.assert_close(pi, expected, atol=1e-5, rtol=0)
     assert (pi[target == 0] == 0).all()

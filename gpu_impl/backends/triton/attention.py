@@ -1,0 +1,139 @@
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
+"""Attention through the slot table, split over the keys (flash decoding, Dao et al., 2023)."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mentored.gpu_impl.backends.slot_table import SlotTable
+
+PROGRAMS = 256  # to aim for: two for each multiprocessor of a large GPU
+_MOST_SPLITS = tl.constexpr(32)
+_QUERIES = tl.constexpr(16)  # in a tile: the least that a tensor core takes
+_TILE_BYTES = 16384  # of the keys read at a time
+
+
+def attend(
+    queries: Tensor, cache: Tensor, where: SlotTable, scale: float, window: int, cap: float
+) -> Tensor:
+    (rows, width, heads, size), kv_heads = queries.shape, cache.shape[2]
+    tiles = triton.cdiv(width * heads // kv_heads, _QUERIES.value)
+    splits = min(_MOST_SPLITS.value, triton.cdiv(PROGRAMS, rows * kv_heads * tiles))
+    count, block = rows * width * heads, max(16, triton.next_power_of_2(size))
+    sums = queries.new_empty(count, splits, size, dtype=torch.float32)
+    peaks, totals = (sums.new_empty(count, splits) for _ in range(2))
+    _attend[rows * tiles, kv_heads, splits](
+        queries.contiguous(),
+        cache[0],
+        cache[1],
+        *where,
+        sums,
+        peaks,
+        totals,
+        scale,
+        cap,
+        window or 2**30,
+        width,
+        tiles,
+        splits,
+        where.table.stride(0),
+        KV_HEADS=kv_heads,
+        GROUP=heads // kv_heads,
+        SIZE=size,
+        SIZE_BLOCK=block,
+        KEYS=min(64, max(16, _TILE_BYTES // (block * queries.itemsize))),
+        num_stages=2,
+    )
+    out = queries.new_empty(queries.shape)
+    _join[(count,)](sums, peaks, totals, out, splits, SIZE=size, SIZE_BLOCK=block)
+    return out
+
+
+@triton.jit(do_not_specialize=["window", "width", "tiles", "splits", "table_stride"])
+def _attend(
+    queries,
+    keys,
+    values,
+    table,
+    lengths,
+    counts,
+    sums,
+    peaks,
+    totals,
+    scale,
+    cap,
+    window,
+    width,
+    tiles,
+    splits,
+    table_stride,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
+):
+    """A tile of the queries that share one head's keys, over one split of the keys they see."""
+    row, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    head, split = tl.program_id(1), tl.program_id(2)
+    length, count = tl.load(lengths + row), tl.load(counts + row)
+    lane = tile * _QUERIES + tl.arange(0, _QUERIES)
+    place = lane // GROUP
+    position = length - count + place
+    index = ((row * width + place) * KV_HEADS + head) * GROUP + lane % GROUP
+    entry = tl.arange(0, SIZE_BLOCK)[None, :]
+    inside = entry < SIZE
+    query = tl.load(queries + index[:, None] * SIZE + entry, (place < count)[:, None] & inside, 0.0)
+
+    earliest = length - count + tile * _QUERIES // GROUP
+    latest = length - count + (tile * _QUERIES + _QUERIES - 1) // GROUP
+    begin = tl.maximum(0, earliest + 1 - window)
+    end = tl.where(earliest < length, tl.minimum(length, latest + 1), begin)
+    share = (end - begin + splits * KEYS - 1) // (splits * KEYS) * KEYS
+    begin += split * share
+    end = tl.minimum(end, begin + share)
+
+    peak = tl.full((_QUERIES,), float("-inf"), tl.float32)
+    total = tl.full((_QUERIES,), 0.0, tl.float32)
+    weighted = tl.full((_QUERIES, SIZE_BLOCK), 0.0, tl.float32)
+    for start in range(begin, end, KEYS):
+        seen = start + tl.arange(0, KEYS)
+        held = seen < end
+        slots = tl.load(table + row * table_stride + seen, held, 0).to(tl.int64)
+        offsets = (slots[:, None] * KV_HEADS + head) * SIZE + entry
+        key = tl.load(keys + offsets, held[:, None] & inside, 0.0)
+        value = tl.load(values + offsets, held[:, None] & inside, 0.0)
+        # The precision concerns only float32, which would otherwise keep ten bits.
+        scores = tl.dot(query, tl.trans(key), input_precision="tf32x3") * scale
+        if cap > 0:
+            scores = cap - 2 * cap / (tl.exp(2 * scores / cap) + 1)
+        age = position[:, None] - seen[None, :]
+        scores = tl.where(held[None, :] & (age >= 0) & (age < window), scores, float("-inf"))
+        highest = tl.maximum(peak, tl.max(scores, 1))
+        base = tl.where(highest == float("-inf"), 0.0, highest)
+        weights, fade = tl.exp(scores - base[:, None]), tl.exp(peak - base)
+        total = total * fade + tl.sum(weights, 1)
+        weighted *= fade[:, None]
+        weighted += tl.dot(weights.to(value.dtype), value, input_precision="tf32x3")
+        peak = highest
+
+    index, stored = index * splits + split, place < width
+    tl.store(peaks + index, peak, stored)
+    tl.store(totals + index, total, stored)
+    tl.store(sums + index[:, None] * SIZE + entry, weighted, stored[:, None] & inside)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join(sums, peaks, totals, out, splits, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr):
+    query, split = tl.program_id(0).to(tl.int64), tl.arange(0, _MOST_SPLITS)
+    index, used = query * splits + split, split < splits
+    peak = tl.load(peaks + index, used, float("-inf"))
+    highest = tl.max(peak)
+    fade = tl.exp(peak - tl.where(highest == float("-inf"), 0.0, highest))
+    total = tl.sum(fade * tl.load(totals + index, used, 0.0))
+    entry = tl.arange(0, SIZE_BLOCK)
+    inside = entry < SIZE
+    parts = tl.load(sums + index[:, None] * SIZE + entry[None, :], used[:, None] & inside, 0.0)
+    result = tl.sum(fade[:, None] * parts, 0) / tl.where(total == 0, 1.0, total)
+    tl.store(out + query * SIZE + entry, result.to(out.dtype.element_ty), inside)

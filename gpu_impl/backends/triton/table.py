@@ -1,0 +1,86 @@
+"""Every kernel, with what its compiled code depends on and the trial that it must first pass."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from mentored.gpu_impl.backends.backend import Kernel, Trial
+from mentored.gpu_impl.backends.slot_table import SlotTable
+from mentored.gpu_impl.backends.triton import (
+    attention,
+    budgets,
+    drawing,
+    flash,
+    layers,
+    odds,
+    sampling,
+    trials,
+    verifiers,
+)
+
+Variant = tuple[Hashable, ...] | None
+
+_LEAST_ALPHA = 1e-4  # nearer to 0 or 1, amari's generator needs expm1, which only torch has
+
+
+def _of_norm(
+    x: Tensor, branch: Tensor | None, branch_gain: Tensor | None, gain: Tensor, epsilon: float
+) -> Variant:
+    return x.dtype, x.shape[-1], branch is not None, branch_gain is not None
+
+
+def _of_rotation(
+    qkv: Tensor, cache: Tensor, where: SlotTable, turns: Tensor, *norms: object
+) -> Variant:
+    normed = [gain is not None for gain in norms[:2]]
+    return qkv.dtype, *qkv.shape[2:], cache.shape[2], turns.shape[-1], *normed
+
+
+def _of_attention(
+    queries: Tensor, cache: Tensor, where: SlotTable, scale: float, window: int, cap: float
+) -> Variant:
+    return queries.dtype, *queries.shape[2:], cache.shape[2], window > 0, cap > 0
+
+
+def _of_prompt(
+    queries: Tensor, cache: Tensor, where: SlotTable, scale: float, window: int, cap: float
+) -> Variant:
+    if not flash.serves(queries, where, window, cap):
+        return None
+    return queries.dtype, *queries.shape[2:], cache.shape[2]
+
+
+def _of_laws(draft: Tensor, target: Tensor, value: Tensor) -> Variant:
+    """The solvers broadcast nothing but the value."""
+    fits = draft.shape == target.shape == torch.broadcast_shapes(draft.shape, value.shape)
+    return () if fits and draft.dtype == target.dtype == value.dtype == torch.float32 else None
+
+
+def _of_budget(draft: Tensor, target: Tensor, name: str, alpha: float, budget: Tensor) -> Variant:
+    if name == "amari" and min(abs(alpha), abs(alpha - 1)) < _LEAST_ALPHA:
+        return None
+    return None if _of_laws(draft, target, budget) is None else (name,)
+
+
+def _only(*arguments: object) -> Variant:
+    return ()
+
+
+KERNELS = {
+    function.__name__: Kernel(function, Trial(variant, results))
+    for function, variant, results in (
+        (layers.add_norm, _of_norm, trials.norm),
+        (layers.activate, lambda gate_up, name: (gate_up.dtype, name), trials.activation),
+        (layers.rotate_and_store, _of_rotation, trials.rotation),
+        (attention.attend, _of_attention, trials.attention),
+        (flash.attend_prompt, _of_prompt, trials.prompt),
+        (sampling.penalise, _only, trials.penalties),
+        (sampling.softmax_with, _only, trials.sampling),
+        (drawing.choose, _only, trials.choice),
+        (odds.clamp_to_odds, _of_laws, trials.odds),
+        (budgets.clamp_within, _of_budget, trials.budget),
+        (budgets.clamp_moving, _of_laws, trials.moving),
+        (verifiers.verify_against, lambda *arguments: arguments[-1:], trials.verification),
+    )
+}

@@ -1,0 +1,99 @@
+"""A transformer's weights and caches in torch, and one pass through them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mentored.gpu_impl.backends.attention import attend, attend_prompt, rotate_and_store
+from mentored.gpu_impl.backends.layers import activate, add_norm
+from mentored.gpu_impl.backends.slot_table import SlotTable
+from mentored.gpu_impl.models.architecture import Rotary
+from mentored.gpu_impl.models.linear import Linear, Packer
+from mentored.gpu_impl.models.weights import ModelWeights, Norms
+
+
+class _Layer(NamedTuple):
+    qkv: Linear
+    out: Linear
+    gate_up: Linear
+    down: Linear
+    norms: Norms
+
+
+class TorchModel:
+    """Under Triton a layer is ten launches, four of them products."""
+
+    def __init__(
+        self, weights: ModelWeights, packer: Packer, progress: Callable[[], object]
+    ) -> None:
+        self.shape, self.device, self.dtype = weights.shape, packer.device, packer.arithmetic
+        embedding = weights.embedding()
+        on_cpu = self.device.type == "cpu"
+        self._embedding = embedding.clone() if on_cpu else packer.floats(embedding)
+        self._head = packer([self._embedding if weights.tied else weights.head()], None, True)
+        self._layers = []
+        for index in range(len(self.shape.windows)):
+            parts = weights.qkv, weights.out, weights.gate_up, weights.down
+            qkv, out, gate_up, down = (packer(*part(index)) for part in parts)
+            gains = weights.layer_norms(index)
+            norms = Norms._make(None if gain is None else gain.to(self.device) for gain in gains)
+            self._layers.append(_Layer(qkv, out, gate_up, down, norms))
+            progress()
+        self._final_gain = weights.final_norm().to(self.device)
+        self.slots = self.positions = 0
+        self._caches = [self._empty_cache(0) for _ in self._layers]
+        self._turns: list[Tensor] = []
+
+    @torch.inference_mode(False)  # so that a pass may write to them in any mode
+    def allocate(self, slots: int, positions: int) -> None:
+        """Make room for at least this many cached tokens, and for rows this long."""
+        if slots > self.slots:
+            for index, old in enumerate(self._caches):
+                self._caches[index] = self._empty_cache(slots)
+                self._caches[index][:, : self.slots] = old[:, : self.slots]
+            self.slots = slots
+        if positions > self.positions:
+            tables = {rotary: _turns(rotary, positions) for rotary in set(self.shape.rotaries)}
+            tables = {rotary: table.to(self.device) for rotary, table in tables.items()}
+            self._turns = [tables[rotary] for rotary in self.shape.rotaries]
+            self.positions = positions
+
+    def states(self, tokens: Tensor, where: SlotTable, is_prompt: bool = False) -> Tensor:
+        """Cache `tokens` [B, W], and return their last hidden states [B, W, H]."""
+        shape, epsilon = self.shape, self.shape.epsilon
+        attention = attend_prompt if is_prompt else attend
+        x = self._embedding[tokens].to(self.dtype)
+        if shape.embedding_scale != 1:
+            x = x * shape.embedding_scale
+        branch = branch_gain = None
+        layers = zip(self._layers, self._caches, self._turns, shape.windows, strict=True)
+        for layer, cache, turns, window in layers:
+            norms = layer.norms
+            x, normed = add_norm(x, branch, branch_gain, norms.before_attention, epsilon)
+            qkv = layer.qkv(normed).unflatten(-1, (-1, shape.head_size))
+            queries = rotate_and_store(qkv, cache, where, turns, norms.query, norms.key, epsilon)
+            read = attention(queries, cache, where, shape.query_scale, window, shape.attention_cap)
+            branch = layer.out(read.flatten(2))
+            x, normed = add_norm(x, branch, norms.after_attention, norms.before_mlp, epsilon)
+            branch = layer.down(activate(layer.gate_up(normed), shape.activation))
+            branch_gain = norms.after_mlp
+        return add_norm(x, branch, branch_gain, self._final_gain, epsilon)[1]
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits, cap = self._head(states).float(), self.shape.logit_cap
+        return cap * torch.tanh(logits / cap) if cap else logits
+
+    def _empty_cache(self, slots: int) -> Tensor:
+        size = 2, slots, self.shape.kv_heads, self.shape.head_size
+        cache = torch.empty(size, dtype=self.dtype, device=self.device)
+        cache[:, :1] = 0  # padding reads the scratch slot; any other is written before it is read
+        return cache
+
+
+def _turns(rotary: Rotary, positions: int) -> Tensor:
+    """[positions, 2, frequencies]: cosines, then sines, of float32 angles as in transformers."""
+    frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32)
+    angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
+    return torch.stack((angles.cos(), angles.sin()), 1) * rotary.scale

@@ -1,0 +1,64 @@
+"""Sampling on a GPU: the same launches whatever the rows' settings, so one graph serves all.
+
+`settings` [B, 4] are those of `softmax_with`, on the host.
+"""
+
+import torch
+from torch import Tensor
+
+from mentored.gpu_impl.backends.graphs import BUCKETS, Bucket, Execution, Padded
+from mentored.gpu_impl.models.runner import upload
+from mentored.gpu_impl.request.sampling import softmax_with
+from mentored.gpu_impl.verification.numerics import choose, widest
+
+
+def laws(
+    execution: Execution, logits: Tensor, settings: Tensor, size: Bucket | None = None
+) -> tuple[Tensor, Tensor]:
+    """Probabilities [B, n, V], and the positions [B, n] that have none and are left uniform."""
+    rows, width = logits.shape[:2]
+    size = size or Bucket.holding(rows, width)
+    if execution.graphs is None or size is None:
+        return _laws(logits, upload(settings, logits.device, torch.float32))
+    inputs = Padded(logits, size), Padded(settings, (size.rows,))
+    values, broken = execution.graphs.run("laws", _laws, inputs)
+    return values[:rows, :width], broken[:rows, :width]
+
+
+def next_tokens(
+    execution: Execution,
+    logits: Tensor,
+    settings: Tensor,
+    draws: Tensor,
+    size: Bucket | None = None,
+) -> tuple[Tensor, ...]:
+    """`laws` at one position, and a token [B] for each row."""
+    size = size or Bucket.holding(len(logits), 1)
+    if execution.graphs is None or size is None:
+        return _next_tokens(logits, upload(settings, logits.device, torch.float32), draws)
+    inputs = [Padded(tensor, (size.rows,)) for tensor in (logits, settings, draws)]
+    outputs = execution.graphs.run("next tokens", _next_tokens, inputs)
+    return tuple(output[: len(logits)] for output in outputs)
+
+
+def warm_up(execution: Execution, vocabulary: int, device: torch.device) -> None:
+    """Capture every graph."""
+    if execution.graphs is None:
+        return
+    logits = torch.zeros(1, 1, vocabulary, dtype=torch.float32, device=device)
+    settings, draws = logits.new_ones(1, 4), logits.new_zeros(1, dtype=widest(device))
+    for size in BUCKETS:
+        laws(execution, logits, settings, size)
+        if size.width == 1:
+            next_tokens(execution, logits, settings, draws, size)
+
+
+def _laws(logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+    values = softmax_with(logits, settings)
+    broken = values[..., 0].isnan()
+    return values.masked_fill_(broken[..., None], 1 / values.shape[-1]), broken
+
+
+def _next_tokens(logits: Tensor, settings: Tensor, draws: Tensor) -> tuple[Tensor, ...]:
+    values, broken = _laws(logits, settings)
+    return values, broken, choose(values[:, 0], draws, settings[:, 0] == 0)

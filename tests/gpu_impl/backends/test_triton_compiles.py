@@ -1,0 +1,93 @@
+"""Every kernel compiles for an A100 and an H100, with no register spilled. No GPU is needed.
+
+Run as a script, this prints what each one uses.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[3]
+SHARED_BYTES = 99 * 1024  # the least that a GPU from sm_80 on gives a program
+
+
+def launch_everything():
+    """At the sizes of Llama 3's 8B and 1B, and with all that Gemma adds at its head of 256."""
+    from mentored.gpu_impl.backends.slot_table import SlotTable
+    from mentored.gpu_impl.backends.triton.table import KERNELS
+
+    def run(name, *arguments):
+        KERNELS[name].run(*arguments)
+
+    ints, gain = torch.zeros(1, 6, dtype=torch.int32), torch.ones(4096)
+    where, x = SlotTable(ints, ints[0], ints[0]), torch.empty(1, 6, 4096, dtype=torch.bfloat16)
+    for gains, activation in ((None, "silu"), (gain, "gelu_tanh")):
+        run("add_norm", x, x, gains, gain, 1e-5)
+        run("activate", x, activation)
+    for heads, size, gains in ((32, 128, None), (32, 64, None), (16, 256, gain)):
+        cache, turns = x.new_empty(2, 9, 8, size), torch.empty(9, 2, size // 2)
+        qkv = x.new_empty(1, 6, heads + 16, size)
+        run("rotate_and_store", qkv, cache, where, turns, gains, gains, 1e-5)
+        run("attend", x.new_empty(1, 6, heads, size), cache, where, 0.1, 0, 0.0)
+    target, ids, values = torch.empty(1, 6, 128_256), ints.long(), torch.ones(1, 5, 1)
+    draft, uniforms = target[:, :-1], ints.double()
+    run("penalise", target, ints, ids, values)
+    run("softmax_with", target, values)
+    run("choose", target[0], uniforms, ints.bool())
+    run("clamp_to_odds", draft, draft, values)
+    run("clamp_within", draft, draft, "kl", 0.0, values)
+    run("verify_against", draft, draft, target, ids[:, :-1], ids[0], uniforms, "token")
+
+
+def compile_for(architecture):
+    """Launches become compilations, specialised by Triton just as they would be on that GPU."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+    run, compiled = triton.JITFunction.run, {}
+
+    def only_compile(function, *arguments, warmup, **options):
+        kernel = run(function, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = only_compile
+    launch_everything()
+    for kernel in compiled.values():
+        with tempfile.NamedTemporaryFile() as cubin:
+            Path(cubin.name).write_bytes(kernel.asm["cubin"])
+            command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name
+            usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        found = {name: int(n) for name, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
+        print(json.dumps({"name": kernel.name, **found, "shared": kernel.metadata.shared}))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kernel_compiles_with_no_spills(architecture):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)}
+    command = sys.executable, __file__, str(architecture)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    source = "".join(path.read_text() for path in ROOT.glob("gpu_impl/backends/triton/*.py"))
+    assert {kernel["name"] for kernel in kernels} == set(re.findall(r"(?m)^ +(_\w+)\[", source))
+    assert not [k for k in kernels if k["STACK"] or k["LOCAL"] or k["shared"] > SHARED_BYTES]
+
+
+if __name__ == "__main__":
+    compile_for(int(sys.argv[1]))
