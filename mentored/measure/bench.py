@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from mentored.measure.intervals import paired_ratio_interval
 from mentored.spec.errors import MentoredError
 
 PROMPTS = (
@@ -26,19 +27,20 @@ PROMPTS = (
     "Compare TCP and UDP, and say when to use each.",
 )
 _WARM_UP_TOKENS = 8
-_RESAMPLES = 4000
 
 Batch = Sequence[list[int]]
 
 
 class Run(NamedTuple):
-    """One batch by one decoder, leaving out the prompts."""
+    """One batch by one decoder. The prompts are timed apart."""
 
     tokens: int
     seconds: float
     accepted: int = 0
     judged: int = 0  # accepted drafts and rejections
     rounds: int = 0
+    prompt_tokens: int = 0
+    prompt_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -80,26 +82,28 @@ def speed(runs: Sequence[Run]) -> float:
     return float(1 / np.nanmean(paces))
 
 
+def prompt_speed(runs: Sequence[Run]) -> float | None:
+    tokens = sum(run.prompt_tokens for run in runs)
+    return tokens / sum(run.prompt_seconds for run in runs) if tokens else None
+
+
 def ratio(runs: Sequence[Run], baseline: Sequence[Run]) -> dict[str, float]:
     """One speed over another, with a 95% interval from resampling the batches in pairs."""
     pairs = np.stack((_paces(runs), _paces(baseline)))
     pairs = pairs[:, ~np.isnan(pairs).any(0)]
-    value, count = speed(runs) / speed(baseline), pairs.shape[1]
-    if count < 2:
+    value, interval = speed(runs) / speed(baseline), paired_ratio_interval(pairs[1], pairs[0])
+    if interval is None:
         return {"value": value}
-    own, other = pairs[:, np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))].mean(
-        2
-    )
-    low, high = np.quantile(other / own, [0.025, 0.975])
-    return {"value": value, "low": float(low), "high": float(high)}
+    return {"value": value, "low": interval[0], "high": interval[1]}
 
 
 def summarise(name: str, runs: Sequence[Run]) -> dict[str, Any]:
     """`spread` is the standard deviation of the speed from batch to batch."""
-    tokens, _, accepted, judged, rounds = (sum(column) for column in zip(*runs, strict=True))
+    tokens, _, accepted, judged, rounds, *_ = map(sum, zip(*runs, strict=True))
     return {
         "name": name,
         "tokens_per_second": speed(runs),
+        "prompt_tokens_per_second": prompt_speed(runs),
         "spread": float(np.nanstd(1 / _paces(runs))),
         "tokens": tokens,
         "acceptance": accepted / judged if judged else None,

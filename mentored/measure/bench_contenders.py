@@ -21,15 +21,19 @@ def ours(name: str, engine: Engine, temperature: float, drifts: bool = False) ->
         return engine.complete(generations, len(batch))
 
     def run(batch: Batch, tokens: int, seed: int) -> Run:
+        engine.forget_prompts()  # other contenders have read them into the same cache
         results = generate(batch, tokens, seed)
+        stats = [result.stats for result in results]
         origins = [token.origin for result in results for token in result.tokens]
         rejects = name != "smc"
         return Run(
             len(origins),
-            max(result.stats.seconds for result in results),  # all rows start together
+            max(each.seconds for each in stats),  # all rows start together
             origins.count("drafted") * rejects,
             (len(origins) - origins.count("bonus")) * rejects,
-            sum(result.stats.rounds for result in results),
+            sum(each.rounds for each in stats),
+            sum(each.prompt_tokens - each.cached_tokens - 1 for each in stats),
+            sum(each.prompt_seconds for each in stats),
         )
 
     def kl(batch: Batch, tokens: int, seed: int) -> float | None:
@@ -46,7 +50,7 @@ def transformers_contenders(
     """`generate`, and assisted generation where it runs: one row, one vocabulary."""
     target = load_transformers(pair.target, dtype, pair.device)
     label = str(target.dtype).removeprefix("torch.")
-    contenders = [Contender(f"transformers ({label})", _Timed(target, temperature), steady=True)]
+    contenders = [Contender(f"transformers ({label})", Timed(target, temperature), steady=True)]
     assistance: dict[str, Any] = {"prompt_lookup_num_tokens": _LOOKUP_TOKENS}
     same_vocabulary = True
     if pair.draft is not None and batch_size == 1:
@@ -54,13 +58,13 @@ def transformers_contenders(
         sizes = {model.config.get_text_config().vocab_size for model in (target, draft)}
         assistance, same_vocabulary = {"assistant_model": draft}, len(sizes) == 1
     if batch_size == 1 and same_vocabulary:
-        assisted = _Timed(target, temperature, **assistance)
+        assisted = Timed(target, temperature, **assistance)
         contenders.append(Contender(f"transformers assisted ({label})", assisted))
     return contenders
 
 
-class _Timed:
-    """Times `generate` as its streamer. The first step reads the prompt, and is left out."""
+class Timed:
+    """Times `generate` as its streamer. The first step counts as reading the prompt."""
 
     def __init__(self, model: Any, temperature: float, **options: Any) -> None:
         self._model = model
@@ -93,4 +97,5 @@ class _Timed:
         (start, skipped), (stop, _) = self._steps[1], self._steps[-1]
         timed = wanted[:, skipped:]
         rounds = len(self._steps) - 2 if len(batch) == 1 else int(timed.sum())
-        return Run(int(timed.sum()), stop - start, rounds=rounds)
+        reading = sum(map(len, batch)), start - self._steps[0][0]
+        return Run(int(timed.sum()), stop - start, 0, 0, rounds, *reading)

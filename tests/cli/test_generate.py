@@ -127,6 +127,7 @@ def test_bench_has_a_row_for_each_decoder(folders, batch_size, peers, capsys):
     names = ["plain", "lossless", "kl=0.01", "transformers (float32)"]
     assert [row["name"] for row in rows] == [*names, "transformers assisted (float32)"][: 3 + peers]
     assert [row["tokens"] for row in rows[:4]] == [32, 32, 32, 28]  # its first step is left out
+    assert all(row["prompt_tokens_per_second"] > 0 for row in rows)
     assert 0 < rows[2]["kl"] <= 0.01001
     assert main(arguments) == 0
     assert "over transformers" in capsys.readouterr().out

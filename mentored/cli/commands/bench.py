@@ -1,9 +1,11 @@
 """Time plain, lossless and mentored decoding beside transformers.
 
-All rows take turns on each prompt, in one run. Speeds leave out loading and the prompt.
+All rows take turns on each prompt, in one run. Speeds leave out loading, and prompts are timed
+apart.
 """
 
 import argparse
+import json
 from contextlib import ExitStack, closing
 from itertools import islice
 from statistics import fmean
@@ -11,12 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 from mentored.cli import decoding, methods
 from mentored.cli.output import note, print_json, print_table
+from mentored.files.atomic import check_writable, write_text
 from mentored.spec.errors import MentoredError
 from mentored.spec.numbers import real_number, whole_number
 from mentored.spec.rules import DEFAULT_RULE, LOSSLESS, parse_rule
 
 if TYPE_CHECKING:
     from mentored.gpu_impl.engine import MethodConfig
+
+_RANDOM_DRAFTS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=int, default=1, metavar="N")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
+    parser.add_argument(
+        "--random-weights",
+        nargs="?",
+        const="auto",
+        choices=["auto", "8b", "3b", "small"],
+        help="download nothing: time the parts of a round on models of this size, and predict"
+        " the speed (default: 8b on a GPU, which needs 40 GB, and else small)",
+    )
+    parser.add_argument("--output", metavar="FILE", help="also write the report here, as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,17 +52,84 @@ def run(args: argparse.Namespace) -> int:
     whole_number(args.batch_size, "--batch-size", least=1)
     whole_number(args.seed, "--seed", most=2**32)
     real_number(args.temperature, "--temperature")
+    if args.output is not None:
+        check_writable(args.output)
+    if args.random_weights is not None:
+        return _run_random(args)
     given = None if args.input is None else _read(args.input, args.prompts)
     chosen = methods.read_choice(args)
     report = _measure(args, chosen, given)
+    _save(args, report)
     if args.json:
         print_json(report)
         return 0
     header = "", "tokens/s", "over plain", "over transformers", "accepted", "a round", "KL"
-    print_table(header, [_cells(row) for row in report["rows"]])
+    print_table((*header, "prompt tokens/s"), [_cells(row) for row in report["rows"]])
     note("± is the spread between prompts; brackets hold 95% intervals; KL is in nats a token.")
-    note("; ".join(f"{key}: {value}" for key, value in report["machine"].items()))
+    _note_machine(report)
     return 0
+
+
+def _run_random(args: argparse.Namespace) -> int:
+    given = {f"--{name}": getattr(args, name) for name in ("target", "draft", "input", "rule")}
+    given |= {"--method": args.method != "speculative", "--batch-size": args.batch_size != 1}
+    if flags := [flag for flag, value in given.items() if value]:
+        raise MentoredError(f"--random-weights makes its own choices, so it takes no {flags[0]}")
+    length = _RANDOM_DRAFTS if args.draft_length is None else args.draft_length
+    drafts = whole_number(length, "with --random-weights, --draft-length", 1, 15)
+    from mentored.gpu_impl.engine import memory_errors
+    from mentored.measure.bench_random import RandomBench
+
+    size = None if args.random_weights == "auto" else args.random_weights
+    sampling = args.prompts, args.max_new_tokens, args.temperature, args.seed
+    with memory_errors("try --random-weights 3b, or small"):
+        for report in RandomBench(size, args.device, args.dtype, drafts, *sampling).reports():
+            _save(args, report)
+    if args.json:
+        print_json(report)
+    else:
+        print_random_report(report)
+    return 0
+
+
+def print_random_report(report: dict[str, Any]) -> None:
+    parts = [
+        [part["name"], f"{1000 * part['seconds']:.3f}", _number(part, "over_floor", ".2f")]
+        for part in report["parts"]
+    ]
+    print_table(("", "ms", "over its floor"), parts)
+    print()
+    rows = [
+        [
+            row["name"],
+            f"predicted at {row['assumed_acceptance']:.0%} acceptance" if row["predicted"] else "",
+            _number(row, "tokens_per_second", ".1f"),
+            f"{1000 * row['round_seconds']:.2f}",
+            _number(row, "prompt_tokens_per_second", ".0f"),
+        ]
+        for row in report["rows"]
+    ]
+    print_table(("", "", "tokens/s", "ms a round", "prompt tokens/s"), rows, left=2)
+    sizes = report["random_weights"]
+    note(
+        f"Random weights, {sizes['target']} drafted by {sizes['draft']}, at context"
+        f" {report['context']:,}. A pass's floor is the time to read its weights, at the measured"
+        f" {report['bandwidth'] / 1e9:,.0f} GB/s. A round's is the sum of its passes."
+    )
+    _note_machine(report)
+
+
+def _save(args: argparse.Namespace, report: dict[str, Any]) -> None:
+    if args.output is not None:
+        write_text(args.output, json.dumps(report, indent=2) + "\n")
+
+
+def _note_machine(report: dict[str, Any]) -> None:
+    note("; ".join(f"{key}: {value}" for key, value in report["machine"].items()))
+
+
+def _number(row: dict[str, Any], name: str, form: str) -> str:
+    return "" if row[name] is None else format(row[name], form)
 
 
 def _read(path: str, count: int) -> list[Any]:
@@ -116,15 +197,13 @@ def _cells(row: dict[str, Any]) -> list[str]:
         interval = f" ({ratio['low']:.2f}-{ratio['high']:.2f})" if has_interval else ""
         return f"{ratio['value']:.2f}×{interval}"
 
-    def number(name: str, form: str) -> str:
-        return "" if row[name] is None else format(row[name], form)
-
     return [
         row["name"],
         f"{row['tokens_per_second']:.1f} ± {row['spread']:.1f}",
         times(row["over_plain"]),
         times(row["over_transformers"]),
-        number("acceptance", ".0%"),
-        number("tokens_per_round", ".2f"),
-        number("kl", ".4f"),
+        _number(row, "acceptance", ".0%"),
+        _number(row, "tokens_per_round", ".2f"),
+        _number(row, "kl", ".4f"),
+        _number(row, "prompt_tokens_per_second", ".0f"),
     ]

@@ -1,0 +1,105 @@
+"""Time the parts of a round, each against the least that it could take."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import pairwise
+from statistics import median
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+
+from mentored.gpu_impl.engine import Engine, Speculative, wait_for
+
+_WIDTHS = (1, 2, 4, 6, 8)
+_REPEATS = 5
+_IN_A_ROW = 8  # calls between two waits, as a GPU's host runs ahead of it
+_BUFFER_BYTES = {"cpu": 2**27, "cuda": 2**30}  # more than any cache holds
+
+
+class Part(NamedTuple):
+    name: str
+    seconds: float
+    floor: float | None  # to read the weights; for a round, the sum of its passes
+
+
+def bandwidth(device: torch.device) -> float:
+    """Bytes a second: the better of reading a buffer, and of copying it, counted both ways."""
+    source = torch.ones(_BUFFER_BYTES.get(device.type, 2**28) // 4, device=device)
+    copy = partial(torch.empty_like(source).copy_, source)
+    return source.nbytes / min(_seconds(source.sum, device), _seconds(copy, device) / 2)
+
+
+def parts(
+    engine: Engine, prompt: list[int], temperature: float, reading: tuple[float, float]
+) -> Iterator[Part]:
+    """`reading` is the time to read the target's weights, and then the draft's."""
+    method, device = engine.scheduler.method, engine.target.device
+    assert isinstance(method, Speculative)
+    assert method.drafter is not None
+    target, drafter, drafts = method.target, method.drafter, method.drafter.lookahead
+    rounds = _REPEATS + 1
+    length = (rounds + 1) * (drafts + 1)
+    settings = engine.settings({"temperature": temperature, "max_new_tokens": length, "seed": 0})
+    texts = [settings.sequence(prompt, 0)]
+
+    def score(fed: torch.Tensor) -> torch.Tensor:
+        row = method.rows[texts[0]]
+        row.rewind(len(prompt) - 1)
+        return target.extend([row], fed, [fed.shape[1]]).logits
+
+    with torch.inference_mode():
+        while not method.prefill(texts[0]).done:
+            pass
+        passes = {}
+        for width in sorted({*_WIDTHS, drafts + 1}):
+            passes[width] = _seconds(partial(score, target.padded([[0] * width])), device)
+            yield Part(f"target pass of {width}", passes[width], reading[0])
+        drafting = _seconds(partial(drafter.propose, texts), device)
+        yield Part("draft step with its sampling", drafting / drafts, reading[1])
+        proposal, fed = drafter.propose(texts), target.padded([[0] * (drafts + 1)])
+        assert proposal is not None
+        laws = score(fed).softmax(-1)
+        draws = torch.rand(fed.shape, dtype=torch.float32 if fed.is_mps else torch.float64)
+        verify = partial(method.acceptance, texts, proposal, laws, draws.to(device), None)
+        verifying = _behind(partial(score, fed), verify, device)
+        method.release(texts[0], remember=True)
+    yield Part(f"verifying {drafts} drafts under {settings.rule}", verifying, None)
+    ends = []
+    with closing(engine.run([engine.prepare(prompt, settings)])) as advancing:
+        for _, request in zip(range(rounds), advancing, strict=False):
+            if request.error is not None:
+                raise request.error
+            ends.append(perf_counter())
+    whole = median(end - start for start, end in pairwise(ends))
+    yield Part(f"round of {drafts} drafts", whole, drafting + passes[drafts + 1])
+
+
+def _seconds(function: Callable[[], object], device: torch.device) -> float:
+    times, count = [], 1 if device.type == "cpu" else _IN_A_ROW
+    for _ in range(_REPEATS + 1):
+        began = perf_counter()
+        for _ in range(count):
+            function()
+        wait_for(device)
+        times.append((perf_counter() - began) / count)
+    return median(times[1:])
+
+
+def _behind(
+    earlier: Callable[[], object], function: Callable[[], object], device: torch.device
+) -> float:
+    """The GPU's time for work that is queued behind `earlier`, as it is in a round."""
+    if device.type != "cuda":
+        return _seconds(function, device)
+    times, stream = [], torch.cuda.current_stream(device)
+    for _ in range(_REPEATS + 1):
+        events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        earlier()
+        events[0].record(stream)
+        function()
+        events[1].record(stream)
+        wait_for(device)
+        times.append(events[0].elapsed_time(events[1]) / 1000)
+    return float(median(times[1:]))

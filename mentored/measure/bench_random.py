@@ -1,0 +1,109 @@
+"""A benchmark on random weights. They have no real acceptance, so it times rounds and predicts."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from mentored.gpu_impl.engine import Engine, MethodConfig, Pair, choose_device, parse_dtype
+from mentored.measure import bench, bench_parts, bench_shapes
+from mentored.measure.bench import Contender
+from mentored.measure.bench_contenders import Timed, ours
+from mentored.spec.errors import MentoredError
+from mentored.spec.numbers import whole_number
+
+# Measured for SmolLM2 1.7B drafted by its 135M, at temperature 1.
+ACCEPTANCE = {"lossless": 0.71, "odds=2": 0.77}
+_PROMPT_TOKENS = {"8b": 1000, "3b": 1000, "small": 200}
+
+
+@dataclass(frozen=True)
+class RandomBench:
+    size: str | None  # None for 8b on an NVIDIA GPU, and else small
+    device: str | None
+    dtype: str | None
+    drafts: int
+    prompts: int
+    tokens: int
+    temperature: float
+    seed: int
+
+    def reports(self) -> Iterator[dict[str, Any]]:
+        """The report so far, after each measurement."""
+        device, dtype = choose_device(self.device), parse_dtype(self.dtype)
+        size = self.size or ("8b" if device.type == "cuda" else "small")
+        whole_number(self.tokens, "--max-new-tokens", 2, bench_shapes.CONTEXT // 2)
+        if dtype is not None and not dtype.is_floating_point:
+            raise MentoredError("--random-weights takes only --dtype bfloat16, float16 or float32")
+        speed, stored = bench_parts.bandwidth(device), dtype or torch.bfloat16
+        torch.manual_seed(self.seed)
+        names = size, bench_shapes.DRAFTS[size]
+        target, draft = (bench_shapes.random_model(name, device, stored) for name in names)
+        pair = Pair(target, draft, None, device, dtype)
+        shape = self.prompts, 1, _PROMPT_TOKENS[size]
+        batches = np.random.default_rng(self.seed).integers(target.config.vocab_size, size=shape)
+        report: dict[str, Any] = {
+            "random_weights": dict(zip(("target", "draft"), names, strict=True)),
+            "context": shape[-1],
+            "draft_length": self.drafts,
+            "bandwidth": speed,
+            "machine": bench.machine(device, pair.target_runner().info.kernels),
+            "parts": [],
+            "rows": [],
+        }
+        yield report
+        sizes = [bench_shapes.weights_read(model) * stored.itemsize for model in (target, draft)]
+        reading, prompt = (sizes[0] / speed, sizes[1] / speed), batches[0, 0].tolist()
+        with closing(self._engine(pair, "odds=2")) as engine:
+            for part in bench_parts.parts(engine, prompt, self.temperature, reading):
+                over = None if part.floor is None else part.seconds / part.floor
+                report["parts"].append({**part._asdict(), "over_floor": over})
+                yield report
+        for contender, acceptance in self._contenders(pair, target, draft):
+            report["rows"].append(self._row(contender, batches.tolist(), acceptance))
+            yield report
+
+    def _engine(self, pair: Pair, rule: str | None) -> Engine:
+        if rule is None:
+            return Engine(pair, MethodConfig.parse("plain"))
+        return Engine(pair, MethodConfig.parse("speculative", rule, self.drafts))
+
+    def _contenders(
+        self, pair: Pair, target: Any, draft: Any
+    ) -> Iterator[tuple[Contender, float | None]]:
+        """Each with the acceptance to assume. The one that is slow to compile comes last."""
+        for rule, acceptance in {None: None, **ACCEPTANCE}.items():
+            with closing(self._engine(pair, rule)) as engine:
+                yield ours(rule or "plain", engine, self.temperature), acceptance
+        draft.generation_config.update(
+            num_assistant_tokens=self.drafts,
+            num_assistant_tokens_schedule="constant",
+            assistant_confidence_threshold=0,
+        )
+        peers: list[tuple[str, dict[str, Any], float | None]] = [
+            ("transformers", {}, None),
+            ("transformers assisted", {"assistant_model": draft}, ACCEPTANCE["lossless"]),
+            ("transformers, static cache", {"cache_implementation": "static"}, None),
+        ]
+        for name, options, acceptance in peers:
+            yield Contender(name, Timed(target, self.temperature, **options)), acceptance
+
+    def _row(self, contender: Contender, batches: Any, acceptance: float | None) -> dict[str, Any]:
+        contender = replace(contender, steady=True)
+        runs = bench.race([contender], batches, self.tokens, self.seed)[contender.name]
+        timed = [run.seconds / run.rounds for run in runs if run.rounds]
+        if not timed:
+            raise MentoredError("every text ended too soon to be timed: raise --max-new-tokens")
+        seconds = float(np.median(timed))  # a static cache compiles anew in its first run
+        tokens = sum((acceptance or 0) ** kept for kept in range(self.drafts + 1))
+        return {
+            "name": contender.name,
+            "round_seconds": seconds,
+            "tokens_per_second": tokens / seconds,
+            "predicted": acceptance is not None,
+            "assumed_acceptance": acceptance,
+            "prompt_tokens_per_second": bench.prompt_speed(runs),
+        }
