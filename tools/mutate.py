@@ -73,8 +73,8 @@ class Recorder:
             with traced() as places:
                 result = test(*args, **kwargs)
             seconds = time.process_time() - start
-            self.turns[test] += 1
-            rank = self.turns[test] * len(places) / 8 + 500 * seconds
+            self.turns[run] += 1
+            rank = self.turns[run] * len(places) / 8 + 500 * seconds
             case = Case(partial(replayed, test, args, kwargs), seconds, rank)
             for place in places:
                 self.reaching[place].append(case)
