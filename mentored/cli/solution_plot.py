@@ -1,5 +1,6 @@
-"""The picture of `solve --plot`: the three distributions, and what drift buys."""
+"""The picture of `solve --plot`: the three laws and the band; the curve and its breakpoints."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +9,12 @@ import numpy as np
 
 from mentored.files.atomic import check_writable, write_bytes
 from mentored.files.paths import as_path, same_file
-from mentored.report.plots import COLORS, GREY, Axes, chart, image, literal
+from mentored.report.plots import COLORS, GREY, Axes, Figure, chart, image, literal
 from mentored.solvers import Curve
 from mentored.spec.errors import MentoredError
 
 _MOST_BARS = 20
+_MOST_BREAKPOINTS = 100
 
 
 def check_destination(path: str, source: str | None) -> None:
@@ -23,6 +25,13 @@ def check_destination(path: str, source: str | None) -> None:
 
 
 def write_plot(path: str, solution: Any, rule: str, tokens: Sequence[str] | None) -> None:
+    figure = solution_figure(solution, rule, tokens)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        write_bytes(path, image(figure, as_path(path).suffix.lower()[1:]))
+
+
+def solution_figure(solution: Any, rule: str, tokens: Sequence[str] | None) -> Figure:
     draft, target, pi = (
         np.array(law, dtype=float)
         for law in (solution.draft, solution.target, solution.distribution)
@@ -34,10 +43,10 @@ def write_plot(path: str, solution: Any, rule: str, tokens: Sequence[str] | None
     right.spines[["top", "right"]].set_visible(False)
     right.tick_params(labelsize=9)
     _laws(left, {"draft": draft, "emitted": pi, "target": target}, tokens)
+    _band(left, solution)
+    left.legend(frameon=False, ncols=4, loc="lower right", bbox_to_anchor=(1, 0.98), fontsize=9)
     _frontier(right, Curve(draft, target), solution, rule)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        write_bytes(path, image(figure, as_path(path).suffix.lower()[1:]))
+    return figure
 
 
 def _laws(axes: Axes, laws: dict[str, Any], tokens: Sequence[str] | None) -> None:
@@ -53,7 +62,21 @@ def _laws(axes: Axes, laws: dict[str, Any], tokens: Sequence[str] | None) -> Non
         labels = [literal(str(token)[:12]) for token in tokens or places]
         crowded = len(labels) * max(map(len, labels)) > 50
         axes.set_xticks(places, labels, rotation=90 * crowded)
-    axes.legend(frameon=False, ncols=3, loc="lower right", bbox_to_anchor=(1, 0.98), fontsize=9)
+
+
+def _band(axes: Axes, solution: Any) -> None:
+    """From (1 − b)q to (1 + a)q, cut off where the laws end. An exact a may not fit a float."""
+    ceiling = axes.get_ylim()[1]
+    low, high = (
+        np.array([min(factor * q, 1) for q in solution.target], dtype=float)
+        for factor in (1 - solution.b, 1 + solution.a)
+    )
+    style: dict[str, Any] = {"color": COLORS[2], "alpha": 0.3, "label": "band", "zorder": 0.9}
+    if len(low) <= _MOST_BARS:
+        axes.bar(np.arange(len(low)), high - low, 0.9, bottom=low, edgecolor=COLORS[2], **style)
+    else:
+        axes.fill_between(np.arange(len(low)), low, high, linewidth=0, **style)
+    axes.set_ylim(0, max(ceiling, min(1.05 * high.max(), 1.5 * ceiling)))
 
 
 def _frontier(axes: Axes, curve: Curve, solution: Any, rule: str) -> None:
@@ -61,6 +84,11 @@ def _frontier(axes: Axes, curve: Curve, solution: Any, rule: str) -> None:
     acceptances = np.linspace(*ends, 200)
     costs = [curve.divergence("kl", float(acceptance)) for acceptance in acceptances]
     axes.plot(costs, acceptances, color=GREY, label="the most for each KL")
+    step = math.ceil(len(curve.breakpoints) / _MOST_BREAKPOINTS)
+    bends = [at.acceptance for at in curve.breakpoints[::step]]
+    label = "breakpoints" if step == 1 else f"one breakpoint in {step:,}"
+    spent = [curve.divergence("kl", acceptance) for acceptance in bends]
+    axes.plot(spent, bends, "s", color="black", markersize=3.5, label=label)
     point = float(solution.divergence("kl")), float(solution.acceptance)
     axes.plot(*point, "o", color=COLORS[0], label=literal(rule))
     axes.set(xlabel="KL from the target (nats)", ylabel="acceptance")

@@ -164,7 +164,7 @@ def optimal(case: tuple[Pair, Fraction], trial: Trial) -> None:
     "ensemble.distance_as_printed",
     source="Theorem 4.7",
     statement=r"""Equation (50), $\mathrm{TV}(v_\alpha, q) \le \varrho\varepsilon$, for any $p$ and
-    $q$ that Definition 4.6 allows. (It does hold for rescaled outputs on the sample.)""",
+    $q$ that Definition 4.6 allows.""",
     evidence=Evidence.INTERVAL,
     counterexamples=[Pair(law("0.001 0.999"), law("0.5 0.5"))],
     repaired_by="ensemble.distance",

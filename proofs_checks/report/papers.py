@@ -22,6 +22,7 @@ PAPERS = (
     Paper("SMC-SD", "Emara et al.", "2604.15672v1"),
     Paper("Saguaro", "Kumar, Dao and May", "2603.03251"),
     Paper("Leviathan et al.", "speculative decoding", "2211.17192"),
+    Paper("Chen et al.", "speculative sampling", "2302.01318"),
     Paper("Sun et al.", "block verification", "2403.10444"),
     Paper("Agapiou et al.", "importance sampling", "1511.06196"),
 )

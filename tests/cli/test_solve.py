@@ -1,11 +1,14 @@
 import json
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import mentored
 from mentored.cli import main
+from mentored.cli.solution_plot import solution_figure
 from mentored.files import problems
 
 EXAMPLE = ["--draft", "1/2,3/10,3/20,1/20", "--target", "0.1,0.2,0.3,0.4"]
@@ -97,6 +100,25 @@ def test_its_own_json_is_an_input_with_the_rule_in_it(solve):
     assert solve("a.json", "--rule", "lossless", "--json")["acceptance"] == pytest.approx(0.5)
 
 
+@pytest.mark.parametrize(("name", "flags"), [("exact", ["--exact"]), ("float", [])])
+def test_a_solution_of_version_1_opens_whole(solve, name, flags):
+    path = Path(__file__).parent / "released" / f"solution_{name}.json"
+    stored, found = json.loads(path.read_text()), solve(str(path), *flags, "--json")
+    assert found == {key: pytest.approx(value) for key, value in stored.items()}
+
+
+def test_extreme_exact_problems_get_an_answer_or_a_stated_limit(solve):
+    shares = [Fraction(10**28, 10**30 + i) / 3 for i in range(300)]
+    rows = "".join(f"{share},1/300\n" for share in shares)
+    assert "the limit for an exact solve" in solve(
+        "a.csv", "--exact", content="draft,target\n" + rows
+    )
+    tiny = ["--draft", "0.5,0.5", "--target", "1e-400,1", "--exact", "--json"]
+    spent = solve(*tiny, "--rule", "amari(100)=0.1", "--plot", "a.svg")["divergences"]["amari(100)"]
+    assert float(spent) == pytest.approx(0.1)
+    assert "at least 1e-30" in solve(*EXAMPLE, "--rule", "lenience=1e-400")
+
+
 def test_rounding_is_normalised(solve):
     result = solve("--draft", "0.333,0.333,0.333", "--target", "0,0,1", "--exact", "--json")
     assert (result["draft"], result["acceptance"]) == (["1/3"] * 3, "1/3")
@@ -176,23 +198,38 @@ def test_a_plot_is_written(solve, tmp_path, name, start, rows):
     assert (tmp_path / name).read_bytes().startswith(start)
 
 
-NUMBERS = st.sampled_from(
-    ["0", "1", ".5", "1/2", "50%", "1e-320", "1e-999", "nan", "", "1/0", "²", '"']
-)
+def test_the_plot_shows_the_band_and_the_breakpoints():
+    solution = mentored.solve(*(x.split(",") for x in EXAMPLE[1::2]), "acceptance=3/5")
+    laws, curve = solution_figure(solution, "acceptance=3/5", None).axes
+    (band,) = (bars for bars in laws.containers if bars.get_label() == "band")
+    for bar, q in zip(band, (0.1, 0.2, 0.3, 0.4), strict=True):
+        ends = bar.get_y(), bar.get_y() + bar.get_height()
+        assert ends == pytest.approx((6 / 7 * q, 4 / 3 * q))
+    (bends,) = (line for line in curve.lines if line.get_label() == "breakpoints")
+    assert list(bends.get_ydata()) == pytest.approx([0.5, 0.65, 0.85, 1])
+
+
+# Each cell that is a probability, with one that completes it to 1.
+RESTS = {"0": "1", "1": "0", ".5": "1/2", "50%": "0.5", "1e-320": "1", "1e-999": "1"}
+CELLS = st.sampled_from([*RESTS, *RESTS, "nan", "-1", "1/0", "²", '"'])
 
 
 @settings(
     derandomize=True,
     deadline=None,
-    max_examples=150,
+    max_examples=100,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(
-    st.lists(st.tuples(NUMBERS, NUMBERS), max_size=2),
-    st.sampled_from(["odds=2", "reverse_kl=1", "acceptance=1", "boosted=0.1"]),
+    st.tuples(CELLS, CELLS),
+    st.sampled_from(["odds=2", "reverse_kl=1", "ensemble=0.5", "boosted=0.1"]),
     st.sampled_from([[], ["--exact"]]),
 )
-def test_any_cells_give_a_distribution_or_a_message(solve, rows, rule, exact):
-    content = "draft,target\n1,0\n0,1\n" + "\n".join(map(",".join, rows))
+def test_sound_cells_give_a_distribution_and_others_a_message(solve, cells, rule, exact):
+    rests = [RESTS.get(cell, "1") for cell in cells]
+    content = f"draft,target\n{','.join(rests)}\n{','.join(cells)}\n"
     result = solve("a.csv", "--rule", rule, "--json", *exact, content=content)
-    assert "error" in result or sum(map(Fraction, result["distribution"])) == pytest.approx(1)
+    if set(cells) <= set(RESTS):
+        assert sum(map(Fraction, result["distribution"])) == pytest.approx(1)
+    else:
+        assert "line 3" in result
