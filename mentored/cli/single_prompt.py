@@ -49,7 +49,8 @@ def _read_stdin() -> str:
         return ""
     # Enough bytes to pass the limit in any encoding. A program's stand-in may have only text.
     data = getattr(sys.stdin, "buffer", sys.stdin).read(4 * MAX_LINE + 8)
-    file = io.BufferedReader(io.BytesIO(data.encode() if isinstance(data, str) else data))
+    encoded = data.encode() if isinstance(data, str) else data
+    file: io.BufferedReader = io.BufferedReader(io.BytesIO(encoded))
     return read_text("standard input", file).rstrip("\n")
 
 
