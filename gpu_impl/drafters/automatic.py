@@ -19,7 +19,8 @@ from mentored.gpu_impl.request.sequence import Sequence
 LONGEST = 15
 _MEMORY = 0.997  # a round's evidence fades by this much, so an idle source gets another try
 _PRIOR_TRIALS = 3
-_MODEL_PRIOR = 0.75
+# A draft model's acceptance, and its rejections per unit of doubt, before any have been seen.
+SMALL_MODEL, COPY_OF_TARGET = (0.75, 0.45), (0.92, 0.15)
 _LOOKUP_PRIORS = {0: 0.0, 1: 0.15, 2: 0.3, 4: 0.55, 8: 0.75}  # by the size of the match
 _LEAST_DOUBT = 0.05
 # Other rules can raise a looked-up token by any factor, which would make the text loop.
@@ -43,8 +44,8 @@ class _Rate:
 
 @dataclass
 class _Record:
-    acceptance: _Rate = field(default_factory=lambda: _Rate(_MODEL_PRIOR))
-    risk: _Rate = field(default_factory=lambda: _Rate(0.45))  # rejections per unit of doubt
+    acceptance: _Rate
+    risk: _Rate  # rejections per unit of doubt
     lookup: dict[int, _Rate] = field(
         default_factory=lambda: {size: _Rate(prior) for size, prior in _LOOKUP_PRIORS.items()}
     )
@@ -61,15 +62,20 @@ class AutomaticDrafter(Drafter):
     lookahead = LONGEST
 
     def __init__(
-        self, target: ModelInfo, model: ModelDrafter | None, lookup: LookupDrafter, static: bool
+        self,
+        target: ModelInfo,
+        model: ModelDrafter | None,
+        lookup: LookupDrafter,
+        static: bool,
+        priors: tuple[float, float],
     ) -> None:
-        self.model, self._lookup, self._static = model, lookup, static
+        self.model, self._lookup, self._static, self._priors = model, lookup, static, priors
         self.runner = model.runner if model else None
         self._planner = Planner(target, model.runner.info if model else None)
         self._records: dict[Sequence, _Record] = {}
 
     def start(self, sequence: Sequence) -> None:
-        self._records[sequence] = _Record()
+        self._records[sequence] = _Record(*map(_Rate, self._priors))
         self._lookup.start(sequence)
 
     def prefill(self, sequence: Sequence) -> Prefill:

@@ -2,7 +2,12 @@
 
 import warnings
 
-from mentored.gpu_impl.drafters.automatic import LONGEST, AutomaticDrafter
+from mentored.gpu_impl.drafters.automatic import (
+    COPY_OF_TARGET,
+    LONGEST,
+    SMALL_MODEL,
+    AutomaticDrafter,
+)
 from mentored.gpu_impl.drafters.drafter import Drafter
 from mentored.gpu_impl.drafters.lookup import LookupDrafter
 from mentored.gpu_impl.drafters.model import ModelDrafter
@@ -38,7 +43,8 @@ def speculative(pair: Pair, rule: Rule | None, draft_length: int | None) -> Spec
             warnings.warn(_NO_ROLLBACK.format("draft") + ", so lookup drafts", stacklevel=2)
     drafter: Drafter = model or lookup
     if auto:
-        drafter = AutomaticDrafter(target.info, model, lookup, static)
+        priors = COPY_OF_TARGET if pair.drafts_itself else SMALL_MODEL
+        drafter = AutomaticDrafter(target.info, model, lookup, static, priors)
     return Speculative(target, drafter, pair.execution, auto, weigher, rule)
 
 
