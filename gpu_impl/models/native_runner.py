@@ -14,7 +14,7 @@ from mentored.gpu_impl.models.linear import Packer
 from mentored.gpu_impl.models.runner import ModelInfo, Scores, Wanted, wanted_places
 from mentored.gpu_impl.models.weights import ModelWeights
 
-_CALL_SECONDS = 5e-4
+_CALL_SECONDS = 1.5e-3  # of Python around a pass, with its sampling
 _LAYER_SECONDS = 3e-5
 
 
