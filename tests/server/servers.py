@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import openai
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from mentored.cli import main
@@ -24,13 +26,22 @@ PROCESSES.set_forkserver_preload(
 
 
 def _serve(arguments, log):
-    import torch
-
     torch.set_num_threads(1)
     with open(log, "w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     sys.exit(main(["serve", "--port", "0", "--json", *arguments]))
+
+
+def at_terminal(terminal, arguments):
+    torch.set_num_threads(1)
+    os.environ |= {"TERM": "xterm", "INPUTRC": os.devnull}
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    opened = os.open(terminal, os.O_RDWR)
+    for stream in (0, 1, 2):
+        os.dup2(opened, stream)
+    with open(0) as sys.stdin, open(1, "w", 1) as sys.stdout, open(2, "w", 1) as sys.stderr:
+        sys.exit(main(arguments))
 
 
 def eventually(condition):
