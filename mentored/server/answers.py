@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from mentored.gpu_impl.engine import Result
@@ -52,7 +53,7 @@ class Answer:
         except ClientDisconnect:
             return
         except Exception as error:  # the status has been sent already
-            if not isinstance(error, MentoredError):
+            if not isinstance(error, MentoredError | HTTPException):
                 logging.getLogger("uvicorn.error").exception("A stream failed")
             yield _event(error_body(error))
         yield "data: [DONE]\n\n"

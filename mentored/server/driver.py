@@ -22,23 +22,24 @@ class Job:
     """The requests behind one answer."""
 
     def __init__(self, requests: list[Request]) -> None:
-        self.requests, self._is_closed = requests, False
+        self.requests = requests
+        self._failure: Exception | None = None
         self._loop, self._advanced = asyncio.get_running_loop(), asyncio.Event()
 
     async def advanced(self) -> None:
         """Wait until there may be more to read."""
         await self._advanced.wait()
         self._advanced.clear()
-        if self._is_closed:
-            raise ClientDisconnect
+        if self._failure is not None:
+            raise self._failure
 
     def wake(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._advanced.set)
 
-    def close(self) -> None:
-        self._is_closed = True
-        self._advanced.set()
+    def fail(self, failure: Exception) -> None:
+        self._failure = failure
+        self.wake()
 
 
 class Driver:
@@ -60,6 +61,10 @@ class Driver:
             for job in {self._jobs.get(request) for request in self._engine.step()}:
                 if job is not None:
                     job.wake()
+
+    def fail_all(self) -> None:
+        for job in list(self._jobs.values()):
+            job.fail(HTTPException(503, "the server is stopping"))
 
     def require_room(self, count: int) -> None:
         if count > self._most_queued:
@@ -89,7 +94,7 @@ class Driver:
             while (await receive())["type"] != "http.disconnect":
                 pass
         finally:
-            job.close()
+            job.fail(ClientDisconnect())
             for request in job.requests:
                 self._engine.cancel(request)
                 del self._jobs[request]

@@ -14,6 +14,8 @@ from mentored.server.driver import Driver
 from mentored.server.metrics import Metrics
 from mentored.server.model import ServedModel
 
+_LAST_WORDS_SECONDS = 5  # for clients to be told that their answers were cut short
+
 
 def serve(
     model: ServedModel,
@@ -32,13 +34,21 @@ def serve(
         access_log=False,
         lifespan="off",
         ws="none",
-        timeout_graceful_shutdown=drain_seconds,
+        timeout_graceful_shutdown=drain_seconds + _LAST_WORDS_SECONDS,
     )
     server = uvicorn.Server(config)
     # It would quote a request, and it is about a field that changes nothing.
     warnings.filterwarnings("ignore", "the chat template does not use")
+
+    def stop(number: int, frame: object) -> None:
+        """A second signal cuts the drain short."""
+        timer = threading.Timer(0 if server.should_exit else drain_seconds, driver.fail_all)
+        timer.daemon = True
+        timer.start()
+        server.should_exit = True
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)
+        signal.signal(number, stop)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     on_ready()

@@ -1,0 +1,156 @@
+"""Tool calls and reasoning, from a model that recites the reply that its prompt cues."""
+
+import copy
+import json
+from itertools import pairwise
+
+import jsonschema
+import openai
+import pytest
+import transformers
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from mentored.server.replies import ParsedReply, ReplyFormat, merged
+from tests.gpu_impl.toy_tokenizers import toy_tokenizer
+from tests.gpu_impl.toys import saved, scripted
+from tests.server.servers import serving
+
+TEMPLATE = (
+    "{% if tools %}<|turn|>tools {{ tools | tojson }}</s>{% endif %}"
+    "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}</s>{% endfor %}"
+    "<|turn|>assistant {{ messages[-1].content[0] }}{% if opened %}<think>{% endif %}"
+)
+RESPONSE_TEMPLATE = {
+    "start_anchor_pattern": r"<\|turn\|>assistant \d",
+    "fields": {
+        "thinking": {"open": "<think>", "close": "</think>"},
+        "tool_calls": {
+            "open_pattern": r"\s*<call>",
+            "close": "</call>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {"close": "</s>"},
+    },
+}
+SCRIPTS = {
+    "4": [
+        *("<think>", "\nTwo cities.\n", "</think>", "\n\nOne ", "moment.\n<ca"),
+        *('ll>{"name": "weather", "argum', 'ents": {"city": "Oslo"}}</call>\n'),
+        '<call>{"name": "weather", "arguments": {"city": "Lima"}}</call>',
+    ],
+    "2": ["It is ", "<unk>", "mild."],
+    "3": ['Well. <call>{"name": ', "oops}</call> So."],
+}
+CITY = {
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/city"}},
+    "required": ["city"],
+    "additionalProperties": False,
+    "$defs": {"city": {"enum": ["Oslo", "Lima"]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": CITY}},
+    {"type": "function", "function": {"name": "time", "description": "now", "strict": True}},
+]
+
+
+@pytest.fixture(scope="module")
+def reciting(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("tools"), copy.deepcopy(toy_tokenizer("byte-level"))
+    known = tokenizer.get_vocab()
+    tokenizer.add_tokens([p for script in SCRIPTS.values() for p in script if p not in known])
+    tokenizer.chat_template, tokenizer.response_template = TEMPLATE, RESPONSE_TEMPLATE
+    successors = {}
+    for cue, script in SCRIPTS.items():
+        ids = tokenizer.convert_tokens_to_ids([cue, *script, "</s>"])
+        successors |= pairwise(ids)
+    model = scripted(successors, len(tokenizer), context=1024)
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
+    target = saved(model, folder / "model", tokenizer)
+    with serving(folder, "--target", target, "--dtype", "float32") as server:
+        yield server
+
+
+def ask(server, cue, history=(), role="user", **fields):
+    """The choice, which is the same whether or not the client assembles it from a stream."""
+    fields |= {"model": "any", "messages": [*history, {"role": role, "content": cue}], "seed": 0}
+    whole = server.client.chat.completions.create(**fields).choices[0]
+    state = ChatCompletionStreamState()
+    for chunk in server.client.chat.completions.create(stream=True, **fields):
+        state.handle_chunk(chunk)
+    assert said(state.current_completion_snapshot.choices[0]) == said(whole)
+    return whole
+
+
+def said(choice):
+    message = choice.message
+    calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
+    reasoning = getattr(message, "reasoning_content", None)
+    return reasoning, message.content or None, calls, choice.finish_reason
+
+
+def test_a_conversation_with_tools(reciting):
+    choice = ask(reciting, "4", tools=TOOLS)
+    calls = [("weather", {"city": "Oslo"}), ("weather", {"city": "Lima"})]
+    assert said(choice) == ("Two cities.", "One moment.", calls, "tool_calls")
+    assert len({call.id for call in choice.message.tool_calls}) == 2
+
+    history = [{"role": "user", "content": "4"}, choice.message.model_dump()]
+    assert said(ask(reciting, "2", history, "tool", tools=TOOLS)) == (
+        None,
+        "It is mild.",
+        [],
+        "stop",
+    )
+    tokens = reciting.call("/tokenize", {"messages": history})[1]["tokens"]
+    assert "One moment.OsloLima" in reciting.call("/detokenize", {"tokens": tokens})[1]["content"]
+
+
+def test_calls_can_be_limited_to_one_or_none(reciting):
+    one = ask(reciting, "4", tools=TOOLS, parallel_tool_calls=False)
+    assert said(one)[2] == [("weather", {"city": "Oslo"})]
+    _, content, calls, reason = said(ask(reciting, "4", tools=TOOLS, tool_choice="none"))
+    assert (content, calls, reason) == ("".join(SCRIPTS["4"][3:]).strip(), [], "stop")
+
+
+def test_a_thought_that_the_template_opened_or_a_limit_cut(reciting):
+    opened = ask(reciting, "2", max_tokens=3, extra_body={"chat_template_kwargs": {"opened": True}})
+    assert said(opened) == ("Two cities.", "One", [], "length")
+    assert said(ask(reciting, "4", stop="cities")) == ("Two", None, [], "stop")
+    kept = ask(reciting, "4", max_tokens=3, extra_body={"skip_special_tokens": False})
+    assert kept.message.content == "<think>\nTwo cities.\n</think>"
+
+
+def test_a_malformed_or_unfinished_call_is_content(reciting):
+    assert said(ask(reciting, "3", tools=TOOLS)) == (None, "".join(SCRIPTS["3"]), [], "stop")
+    cut = ask(reciting, "3", tools=TOOLS, max_tokens=1)
+    assert said(cut) == (None, SCRIPTS["3"][0].strip(), [], "length")
+
+
+@pytest.mark.parametrize("name", ["weather", "time", None])
+def test_a_call_can_be_insisted_on(reciting, name):
+    wanted = {"type": "function", "function": {"name": name}} if name else "required"
+    _, content, ((called, arguments),), reason = said(
+        ask(reciting, "2", tools=TOOLS, tool_choice=wanted)
+    )
+    assert (content, reason, called) == (None, "tool_calls", name or called)
+    jsonschema.validate(arguments, {"weather": CITY, "time": {"const": {}}}[called])
+
+
+def test_tools_are_refused_where_no_format_is_known(server):
+    with pytest.raises(openai.BadRequestError, match="response_template"):
+        ask(server, "4", tools=TOOLS)
+
+
+def test_a_familys_format_serves_a_tokenizer_with_none(tokenizer):
+    form = ReplyFormat(tokenizer, transformers.Qwen3Config())
+    prompt = "<|im_start|>user\n<think>hi<|im_end|>\n<|im_start|>assistant\n"
+    text = '<think>\na < b\n</think>\n\nSo\n\nthen <b>\n<tool_call>\n{"name": "time"}\n</tool_call>'
+    expected = tokenizer.parse_response(text, form.template, prefix=prompt)
+    reasoning, content, calls = merged(ParsedReply(form, prompt, [], 9, False).feed(text, True))
+    assert reasoning == {"reasoning_content": expected["reasoning_content"]}
+    assert content == {"content": expected["content"]}
+    assert calls["tool_calls"][0]["function"] == {"name": "time", "arguments": "{}"}
