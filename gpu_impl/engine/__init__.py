@@ -2,20 +2,24 @@
 
 from mentored.gpu_impl.backends.graphs import wait_for
 from mentored.gpu_impl.backends.memory import memory_errors
+from mentored.gpu_impl.drafters.lookup import LookupDrafter
 from mentored.gpu_impl.engine.engine import DEFAULT_BATCH_SIZE, Engine
 from mentored.gpu_impl.engine.lockstep import Lockstep, Step, mixture
 from mentored.gpu_impl.engine.registry import MethodConfig
 from mentored.gpu_impl.engine.request import MEMORY_ADVICE, Request
 from mentored.gpu_impl.loading.identity import Identity
-from mentored.gpu_impl.loading.pair import Pair
+from mentored.gpu_impl.loading.pair import LOOKUP, SELF, Pair
 from mentored.gpu_impl.loading.placement import choose_device, parse_dtype
 from mentored.gpu_impl.loading.runners import load_transformers
 from mentored.gpu_impl.loading.sources import Source
 from mentored.gpu_impl.methods.diversed import DESCRIPTION as HEAD_DESCRIPTION
 from mentored.gpu_impl.methods.diversed import WEIGHTS as HEAD_WEIGHTS
 from mentored.gpu_impl.methods.diversed import Head, models_of, read_tensors, save_head
+from mentored.gpu_impl.methods.method import invalid_logits
 from mentored.gpu_impl.methods.speculative import Speculative
 from mentored.gpu_impl.methods.speculative_setup import weigher_for
+from mentored.gpu_impl.models.runner import Runner
+from mentored.gpu_impl.request.batch import probabilities
 from mentored.gpu_impl.request.results import Origin, Result, Sample, Stats, Token
 from mentored.gpu_impl.request.schedules import Weigher
 from mentored.gpu_impl.request.settings import Settings
@@ -28,17 +32,21 @@ __all__ = [
     "DEFAULT_BATCH_SIZE",
     "HEAD_DESCRIPTION",
     "HEAD_WEIGHTS",
+    "LOOKUP",
     "MEMORY_ADVICE",
+    "SELF",
     "Engine",
     "FloatRule",
     "Head",
     "Identity",
     "Lockstep",
+    "LookupDrafter",
     "MethodConfig",
     "Origin",
     "Pair",
     "Request",
     "Result",
+    "Runner",
     "Sample",
     "Settings",
     "Source",
@@ -49,6 +57,7 @@ __all__ = [
     "Token",
     "Weigher",
     "choose_device",
+    "invalid_logits",
     "kl",
     "load_transformers",
     "memory_errors",
@@ -57,6 +66,7 @@ __all__ = [
     "models_of",
     "parse_dtype",
     "pick",
+    "probabilities",
     "read_tensors",
     "save_head",
     "wait_for",

@@ -4,34 +4,24 @@ import os
 from contextlib import redirect_stdout
 from html.parser import HTMLParser
 
-import numpy as np
 import pytest
 import torch
 
 from mentored import Decoder
 from mentored.cli import main
 from mentored.gpu_impl import mentor
-from mentored.measure.tuning import costs, summary
 from tests.gpu_impl.paths import take
 from tests.gpu_impl.toys import byte_tokenizer, saved, tiny
+from tests.measure.machine import pretend_machine
 from tests.training.markov import as_json, chain, refusal, saved_pair, write_rows
 
 ROWS = [{"prompt": f"Prompt {n}:", "answer": f"The answer to {n * n}."} for n in range(12)]
-SECONDS = 1 + np.arange(costs.LONGEST + 1) / 10
+ONE_SETUP = ["--dtype", "float32", "--only-draft", "--trial-prompts", "0"]
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    """Few budgets, and a machine on which a draft costs a tenth of a round."""
-    timed = costs.measure_costs
-
-    def fixed(*arguments):
-        real = timed(*arguments)
-        assert real.rounds.shape == SECONDS.shape
-        return costs.RoundTimes(SECONDS, 0 * real.solves, False)
-
-    monkeypatch.setattr(costs, "measure_costs", fixed)
-    monkeypatch.setattr(summary, "_BUDGETS", {"odds": "1.1 2 8", "ensemble": "0.3"})
+    pretend_machine(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +36,7 @@ def models(pair, tmp_path_factory):
 
 @pytest.fixture
 def command(models, tmp_path):
-    return ["tune", *models, "--input", write_rows(tmp_path / "rows.jsonl", ROWS)]
+    return ["tune", *models, *ONE_SETUP, "--input", write_rows(tmp_path / "rows.jsonl", ROWS)]
 
 
 def by_rule(result):
@@ -75,7 +65,7 @@ def test_greedy_acceptance_is_exact(models, pair, tmp_path, capsys):
     flags = [*models, "--draft", saved(near, tmp_path / "near"), "--temperature", 0]
     flags += ["--max-new-tokens", 60]
     rows = write_rows(tmp_path / "one.jsonl", ["Hello"])
-    result = as_json(capsys, "tune", *flags, "--input", rows)
+    result = as_json(capsys, "tune", *flags, *ONE_SETUP, "--input", rows)
     row = by_rule(result)["lossless"]
     flags += ["--rule", "lossless", "--draft-length", row["draft_length"]]
     stats = as_json(capsys, "generate", "Hello", *flags)["stats"]
@@ -107,7 +97,8 @@ def test_log_loss_of_the_answers_against_transformers(command, pair, capsys):
 
 def test_the_recommendation_is_the_fastest_within_the_limit(models, tmp_path, capsys, monkeypatch):
     rows = write_rows(tmp_path / "prompts.jsonl", [row["prompt"] for row in ROWS])
-    command = "tune", *models, "--input", rows, "--max-new-tokens", 12, "--temperature", 1
+    command = "tune", *models, *ONE_SETUP, "--input", rows
+    command += "--max-new-tokens", 12, "--temperature", 1
     for limit, rule in (
         ("0", "lossless"),
         ("0.2%", "odds=1.1"),
@@ -115,8 +106,7 @@ def test_the_recommendation_is_the_fastest_within_the_limit(models, tmp_path, ca
         ("99%", "odds=8"),
     ):
         assert as_json(capsys, *command, "--limit", limit)["recommended"]["rule"] == rule
-    slow = costs.RoundTimes(SECONDS**50, np.zeros(5), False)
-    monkeypatch.setattr(costs, "measure_costs", lambda *arguments: slow)
+    pretend_machine(monkeypatch, draft=100)
     best = as_json(capsys, *command)["recommended"]
     assert (best["rule"], best["draft_length"]) == ("lossless", 0)
 
@@ -131,6 +121,7 @@ def test_a_profile_sets_what_the_flags_do_not(command, models, tmp_path, capsys)
     def tokens(*flags):
         return as_json(capsys, *generate, *flags)["token_ids"]
 
+    sampling += ["--dtype", "float32"]
     spelled = *models, *sampling, "--draft-length", best["draft_length"], "--rule", best["rule"]
     assert tokens("--profile", path) == tokens(*spelled)
     for own in (["--rule", "ensemble=0.9"], ["--temperature", 0], ["--draft-length", "auto"]):
@@ -140,7 +131,14 @@ def test_a_profile_sets_what_the_flags_do_not(command, models, tmp_path, capsys)
     for other in (["--target", models[3]], ["--draft", models[1]], ["--draft", "lookup"]):
         assert "was made for" in refusal(capsys, *generate, "--profile", path, *other)
     profile = json.loads(path.read_text())
-    for change in ({"version": 2}, {"rule": "odds=0"}, {"settings": {"top_p": "x"}}, {"format": 1}):
+    for change in (
+        {"version": 2},
+        {"rule": "odds=0"},
+        {"settings": {"top_p": "x"}},
+        {"format": 1},
+        {"draft_length": "x"},
+        {"other_drafts": [1]},
+    ):
         path.write_text(json.dumps(profile | change))
         assert str(path) in refusal(capsys, *generate, "--profile", path)
 
@@ -161,6 +159,7 @@ def test_nothing_drifts_with_one_token_allowed(models, tmp_path, capsys):
     result = as_json(capsys, "tune", *models, *flags, "--top-k", 1, "--report", tmp_path)
     assert {(row["kl"], row["nll"], row["nll_change"]) for row in result["rows"]} == {(0, 0, 0)}
     assert result["draft"]["nll"] is None
+    assert [entry["dtype"] for entry in result["left_out"]] == ["int8", "int4"]
 
 
 def test_the_files_are_saved_though_stdout_is_closed(command, tmp_path):
@@ -174,7 +173,7 @@ def test_the_files_are_saved_though_stdout_is_closed(command, tmp_path):
 
 def test_a_head_is_evaluated_like_any_rule(command, capsys, tmp_path):
     flags = "--max-new-tokens", 4, "--steps", 1, "--learning-rate", 1e-9, "--reward", "exact"
-    as_json(capsys, "train", *command[1:], *flags, "--output", tmp_path / "head")
+    as_json(capsys, "train", *command[1:5], *command[-2:], *flags, "--output", tmp_path / "head")
     rules = f"diversed={tmp_path / 'head'}", "ensemble=0.5"  # where a head starts
     result = as_json(capsys, *command, *flags[:2], "--rule", rules[0], "--rule", rules[1])
     head, static = (by_rule(result)[rule] for rule in rules)
@@ -202,7 +201,7 @@ def test_markup_stays_text_in_the_report(tmp_path, capsys):
     models = saved_pair(tmp_path / "<b>", model, model)
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "<img src=x>?", "answer": "<i>"}] * 2)
     flags = "--input", rows, "--max-new-tokens", "12", "--report", str(tmp_path / "report")
-    assert main(["tune", *models, *flags]) == 0
+    assert main(["tune", *models, *flags, "--dtype", "float32", "--only-draft"]) == 0
     assert "--draft-length" in capsys.readouterr().out
     page = Page((tmp_path / "report/report.html").read_text())
     assert not {"script", "img", "b", "i"} & {tag for tag, _ in page.tags}
@@ -213,7 +212,7 @@ def test_markup_stays_text_in_the_report(tmp_path, capsys):
 
 def test_bad_rows_are_skipped_and_counted(models, tmp_path, capsys):
     rows = ["fine", {"answer": "no prompt"}, "x" * 128, "x" * 127]
-    command = "tune", *models, "--max-new-tokens", 3, "--input"
+    command = "tune", *models, *ONE_SETUP, "--max-new-tokens", 3, "--input"
     result = as_json(capsys, *command, write_rows(tmp_path / "some.jsonl", rows))
     assert (result["prompts"], result["skipped"], result["tokens"]) == (2, 2, 4)
     assert "none of" in refusal(capsys, *command, write_rows(tmp_path / "no.jsonl", rows[1:3]))
@@ -228,7 +227,8 @@ def test_bad_rows_are_skipped_and_counted(models, tmp_path, capsys):
         ("--max-prompts 0", "--max-prompts"),
         ("--max-new-tokens 0", "--max-new-tokens"),
         ("--temperature nan", "--temperature"),
-        ("--draft lookup", "lookup"),
+        ("--trial-prompts -1", "--trial-prompts"),
+        ("--dtype int4 --draft self", "cannot speed up"),
         ("--output {}", "is the input"),
         ("--report {}", "not a folder"),
         ("--input {}x", "cannot read"),

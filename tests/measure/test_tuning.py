@@ -12,9 +12,11 @@ from mentored.gpu_impl import mentor
 from mentored.measure.intervals import Ratios
 from mentored.measure.tuning import rivals
 from mentored.measure.tuning.boosting import Edges
+from mentored.measure.tuning.budgets import rules_to_try
+from mentored.measure.tuning.choice import more_prompts
 from mentored.measure.tuning.positions import Positions, cross_entropy
 from mentored.measure.tuning.rounds import expected_rounds
-from mentored.measure.tuning.summary import rules_to_try
+from mentored.measure.tuning.stored import StoredLogprobs, format_law
 from mentored.reference import boosting
 from mentored.reference.diversed import survival
 from mentored.spec.rules import parse_rule
@@ -30,7 +32,7 @@ def laws(rows, size, top_k=None):
 
 
 def shrunk(p, q, tokens):
-    return Positions.shrunk(p, q, tokens, p[:, :0])
+    return Positions.shrunk(p, q, q, tokens, p[:, :0])
 
 
 @pytest.mark.parametrize("top_k", [None, 200])
@@ -47,6 +49,32 @@ def test_shrinking_the_vocabulary_changes_no_measure(top_k):
         if rule.name == "odds":
             reverse = stats.entropy(q, pi, axis=1)
             assert small.expected_excess(found) == pytest.approx(reverse, abs=1e-3)
+
+
+def test_total_drift_needs_only_the_stored_weights_likeliest_tokens():
+    p, stored = laws(4, 1000)
+    errors = 0.3 * torch.randn(4, 1000, generator=torch.Generator().manual_seed(1))
+    logits, tokens = stored.log() + errors + 7, stored.argmin(-1)
+    restored = StoredLogprobs.of(stored.log(), tokens).restored(logits)
+    p, stored, q, kept = ((x / 0.8).softmax(-1) for x in (p.log(), stored.log(), logits, restored))
+    torch.testing.assert_close(format_law(kept, logits - restored, 0.8), q)
+    rules = list(map(parse_rule, ("lossless", "odds=2", "kl=0.05")))
+    small = Positions.shrunk(p, q, kept, tokens, p[:, :0])
+    assert restored.softmax(-1)[range(4), tokens] == pytest.approx(laws(4, 1000)[1].amin(-1), 1e-4)
+    for rule, found in zip(rules, small.mentored(rules), strict=True):
+        pi = mentor(p, q, str(rule))
+        assert small.drift(found) == pytest.approx(stats.entropy(pi, stored, axis=1), rel=0.05)
+        excess = stats.entropy(stored, pi, axis=1)
+        assert small.expected_excess(found) == pytest.approx(excess, rel=0.05)
+
+
+def test_the_prompts_asked_for_are_the_fewest_that_settle_it():
+    def top(prompts):
+        return stats.t.interval(0.95, prompts - 1, 0.007, 0.02 / prompts**0.5)[1]
+
+    needed = 5 + more_prompts(0.007, top(5), 5, 0.01)
+    assert top(needed) < 0.01 <= top(needed - 1)
+    assert more_prompts(0.01, 0.02, 5, 0.01) is None
 
 
 def test_rivals_against_their_laws_written_out():
@@ -82,6 +110,13 @@ def test_rounds_of_a_short_text():
     rounds = expected_rounds(np.array([[1, 1, 0, 0, 1.0]]), 2, 5)
     assert rounds.started[0, 2].tolist() == [0, 1, 2]
     assert (rounds.kept[0, 2], rounds.judged[0, 2]) == (3, 4)
+
+
+def test_a_round_with_no_match_drafts_nothing():
+    matched = np.array([False, True, True, True, False])
+    rounds = expected_rounds(matched[None] * 1.0, 2, 100, matched)
+    assert rounds.started[0, 2].tolist() == [2, 0, 1]
+    assert (rounds.kept[0, 2], rounds.judged[0, 2]) == (2, 2)
 
 
 def test_edges_are_the_oracles():

@@ -35,14 +35,14 @@ def test_the_gradient_is_the_oracles():
 def test_prompts_that_share_a_start_are_scored_as_if_alone(family):
     draft, target = toys.tiny(family, 5, seed=1), toys.tiny(family, 7, seed=2)
     lockstep = Lockstep(Pair(target, draft))
-    settings = lockstep.settings({"max_new_tokens": 2, "seed": 0})
+    settings = lockstep.settings({"max_new_tokens": 2, "seed": 0, "temperature": 1})
     for prompt in ([1, 2, 3, 4, 0], [1, 2, 4, 4], [1, 2], [3], [1, 2, 3, 4, 0, 1, 1]):
         list(lockstep.sample([settings.sequence(prompt, 0)]))  # the cache now remembers it
-        (scores,) = lockstep.follow(settings.sequence(prompt, 0), [0], 1)
-        for model, found in zip((draft, target), scores, strict=True):
-            expected = model(torch.tensor([prompt])).logits[0, -1].detach()
-            assert torch.allclose(found.logits[0, 0, : len(expected)], expected, atol=1e-4)
-        assert scores[0].logits[0, 0, 5:].tolist() == [-torch.inf] * 2
+        step, _ = lockstep.sample([settings.sequence(prompt, 0)])
+        for model, found in ((draft, step.draft), (target, step.target)):
+            expected = model(torch.tensor([prompt])).logits[0, -1].detach().softmax(-1)
+            assert torch.allclose(found[0, : len(expected)], expected, atol=1e-5)
+        assert step.draft[0, 5:].tolist() == [0, 0]
 
 
 def test_a_repeated_prompt_is_never_on_both_sides():

@@ -1,10 +1,14 @@
-"""Show what each drift budget gains and costs on your own prompts, and recommend one."""
+"""Find the fastest setting whose drift stays within a limit, on your own prompts.
+
+It compares formats of the weights, drafts, rules and draft lengths. --dtype fixes the format.
+"""
 
 import argparse
 import json
+import shlex
 import sys
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mentored.cli import decoding, prompt_files
 from mentored.cli.output import note, print_json, print_table, printable
@@ -14,9 +18,12 @@ from mentored.spec.rules import Rule, parse_rule
 
 if TYPE_CHECKING:
     from mentored.gpu_impl.engine import Pair
-    from mentored.measure.tuning.survey import Survey
+    from mentored.measure.tuning.summary import Conclusion, Summary
+    from mentored.measure.tuning.survey import Plan, Survey
 
 _PAGE, _DATA = "report.html", "report.json"
+_QUANTISED = ("int8", "int4")
+_PRINTED_FAMILIES = ("lossless", "odds", "kl")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rule", action="append", default=[], help="try this rule too (repeatable)"
     )
+    parser.add_argument(
+        "--only-draft", action="store_true", help="do not try self and lookup beside --draft"
+    )
+    parser.add_argument(
+        "--trial-prompts",
+        type=int,
+        metavar="N",
+        help="run the best settings for real on N prompts (default: 8, or all whose answers can be"
+        " checked; 0 only predicts)",
+    )
     parser.add_argument("--max-prompts", type=int, metavar="N", help="read only the first N")
     parser.add_argument("--output", metavar="FILE", help="save a profile for generate --profile")
     parser.add_argument("--report", metavar="DIR", help=f"write {_PAGE} and {_DATA} there")
@@ -38,36 +55,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from mentored.files.prompts import read_prompts
 
-    if decoding.model_names(args)[1] == "lookup":
-        raise MentoredError("this compares two models, so it cannot use lookup: give a --draft")
     given, limit = prompt_files.settings(args), _limit(args.limit)
     own = [parse_rule(rule) for rule in args.rule]
     whole_number(1 if args.max_prompts is None else args.max_prompts, "--max-prompts", least=1)
+    whole_number(args.trial_prompts or 0, "--trial-prompts")
     _check_outputs(args)
     rows = islice(read_prompts(args.input), args.max_prompts)
-    from tqdm import tqdm
-
     from mentored.gpu_impl.engine import MEMORY_ADVICE, memory_errors
-    from mentored.measure.tuning import costs, summary
+    from mentored.measure.tuning.summary import conclude
     from mentored.measure.tuning.survey import Survey
 
-    pair = decoding.load_pair(args)
     with memory_errors(MEMORY_ADVICE):
-        survey = Survey(pair, summary.rules_to_try(own), given)
-        with tqdm(desc="Scoring", total=_count(args), unit="prompt", disable=None) as bar:
-            survey.read(
-                rows, args.batch_size, lambda m: bar.write(printable(m), sys.stderr), bar.update
-            )
-        note("Timing this machine.")
-        assert survey.typical is not None
-        _, text, laws = survey.typical
-        timed = costs.measure_costs(pair, given, text, laws, survey.rules)
-        result = summary.summarise(survey, timed, limit, own)
-        try:  # before printing, since stdout may be closed
-            _save(args, result, survey, pair)
-        finally:
-            _print(result, own, args.json)
+        survey = Survey(_plan(args, own, given), rows, _count(args))
+        conclusion = conclude(survey, limit, args.trial_prompts)
+    try:  # before printing, since stdout may be closed
+        _save(args, conclusion, survey)
+    finally:
+        _print(conclusion.summary, own, args.json)
     return 0
+
+
+def _plan(args: argparse.Namespace, own: list[Rule], given: dict[str, object]) -> "Plan":
+    from tqdm import tqdm
+
+    from mentored.gpu_impl.engine import LOOKUP, SELF, Pair
+    from mentored.measure.tuning.survey import STORED, Plan
+
+    target, draft = decoding.model_names(args)
+
+    def open_pair(dtype: str | None, draft: str) -> "Pair":
+        return Pair(target, draft, None, args.device, dtype, args.compile)
+
+    def warn(message: str) -> None:
+        tqdm.write(printable(message), sys.stderr)
+
+    dtype = open_pair(args.dtype, draft).dtype  # refuses a bad pair before any weights load
+    dtypes = [STORED if dtype is None else str(dtype).removeprefix("torch.")]
+    if args.dtype is None:
+        dtypes += _QUANTISED
+    drafts = [draft]
+    if not (args.only_draft or args.draft in (SELF, LOOKUP)):
+        drafts += [other for other in (SELF, LOOKUP) if other != draft]
+    return Plan(open_pair, dtypes, drafts, own, given, args.batch_size, warn)
 
 
 def _limit(text: str) -> float:
@@ -99,32 +128,47 @@ def _count(args: argparse.Namespace) -> int | None:
     return sum(row.error is None for row in islice(read_prompts(args.input), args.max_prompts))
 
 
-def _print(result: dict[str, Any], own: list[Rule], as_json: bool) -> None:
+def _print(summary: "Summary", own: list[Rule], as_json: bool) -> None:
     from mentored.measure.tuning import words
-    from mentored.measure.tuning.summary import MAIN_FAMILIES, family
+    from mentored.measure.tuning.budgets import family
 
     if as_json:
-        print_json(result)
+        print_json(summary)
         return
-    named = set(map(str, own))
-    rows = [r for r in result["rows"] if family(r["rule"]) in MAIN_FAMILIES or r["rule"] in named]
-    print_table(words.HEADER, words.cells(result, rows))
-    print(printable(f"\n{words.verdict(result)}\n{words.recommendation(result)}"), flush=True)
-    note(f"{words.basis(result)} --json and --report have the other rules.")
+    first, named = words.by_setup(summary)[0], set(map(str, own))
+    rows = [
+        row for row in first if family(row["rule"]) in _PRINTED_FAMILIES or row["rule"] in named
+    ]
+    setup = f"weights {words.weights(first[0]['dtype'])} and the draft {first[0]['draft']}"
+    tables = {
+        f"Predicted, with {setup}:": words.budgets_table(rows),
+        "Predicted, for each format and draft at its best:": words.setups_table(summary),
+        f"Measured, on {summary['trials']['prompts']} prompts:": words.trials_table(summary),
+    }
+    for title, table in tables.items():
+        if table.rows:
+            print(printable(title))
+            print_table(*table)
+            print()
+    print(
+        printable("\n".join((words.verdict(summary), *words.recommendation(summary)))), flush=True
+    )
+    note(" ".join((words.basis(summary), *words.left_out(summary), "--report has every rule.")))
 
 
-def _save(args: argparse.Namespace, result: dict[str, Any], survey: "Survey", pair: "Pair") -> None:
+def _save(args: argparse.Namespace, conclusion: "Conclusion", survey: "Survey") -> None:
     from mentored.files.atomic import make_folder, write_text
-    from mentored.gpu_impl.engine import models_of
     from mentored.measure.tuning.profile import write_profile
 
+    summary, target = conclusion.summary, decoding.model_names(args)[0]
     if args.output is not None:
-        write_profile(args.output, models_of(pair), result["recommended"], vars(args))
-        note(f"Saved the profile. Use it with: mentored generate --profile {args.output}")
+        write_profile(args.output, target, summary, vars(args))
+        words = ["mentored", "generate", "--profile", args.output, *(["--raw"] if args.raw else [])]
+        note(f"Saved the profile. Use it with: {shlex.join([*words, 'Your prompt'])}")
     if args.report is not None:
         from mentored.measure.tuning.report import page
 
-        html, folder = page(result, survey, pair), make_folder(args.report)
-        write_text(folder / _DATA, json.dumps(result, indent=1, allow_nan=False) + "\n")
+        html, folder = page(conclusion, target, survey.tokenizer), make_folder(args.report)
+        write_text(folder / _DATA, json.dumps(summary, indent=1, allow_nan=False) + "\n")
         write_text(folder / _PAGE, html)
         note(f"The report is {folder / _PAGE}")

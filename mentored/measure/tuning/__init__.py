@@ -1,1 +1,1 @@
-"""What each drift budget gains and costs on a user's own text: `mentored tune`."""
+"""Which setting is fastest within a limit on drift, on a user's own text: `mentored tune`."""

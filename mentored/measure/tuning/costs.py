@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from mentored.gpu_impl.engine import Engine, FloatRule, MethodConfig, Pair, Request, mentored_probs
-from mentored.measure.tuning.rounds import Floats
+from mentored.measure.tuning.rounds import LONGEST, Floats
 from mentored.spec.rules import Rule
 
-LONGEST = 10
-_REPEATS = 3  # after one more that warms up
+_TIMED = (0, 1, 2, 3, 5, 7, LONGEST)  # draft lengths; the others are interpolated
+_REPEATS = 3  # their median leaves out the one that warms up
 
 
 class RoundTimes(NamedTuple):
@@ -46,20 +46,21 @@ def measure_costs(
 
 
 def _rounds(pair: Pair, given: dict[str, Any], text: list[int]) -> Floats:
-    context = min(pair.target_runner().info.context, pair.draft_runner().info.context)
+    runners = [pair.target_runner(), *([] if pair.draft is None else [pair.draft_runner()])]
+    context = min(runner.info.context for runner in runners)
     start = text[: max(1, context - 2 * LONGEST)]
+    start.append(start[-1])  # so that lookup has a match
     endless = {**given, "max_new_tokens": context, "eos_token_id": [], "stop": []}
-    seconds = np.zeros((_REPEATS + 1, LONGEST + 1))
+    seconds = np.zeros((_REPEATS, len(_TIMED)))
     with ExitStack() as stack:
-        configs = (MethodConfig.parse(rule="lossless", draft_length=n) for n in range(LONGEST + 1))
+        configs = (MethodConfig.parse(rule="lossless", draft_length=n) for n in _TIMED)
         engines = [stack.enter_context(closing(Engine(pair, config))) for config in configs]
-        for repeat, drafts in np.ndindex(seconds.shape):
-            engine = engines[drafts]
+        for repeat, place in np.ndindex(seconds.shape):
+            engine = engines[place]
             request = engine.prepare(start, engine.settings(endless), repeat)
-            seconds[repeat, drafts] = _first_round(engine, request)
-    medians: Floats = np.median(seconds[1:], 0)
+            seconds[repeat, place] = _first_round(engine, request)
     # More drafts never cost less, so a dip is noise, which choosing the best length would chase.
-    return np.sort(medians)
+    return np.interp(range(LONGEST + 1), _TIMED, np.sort(np.median(seconds, 0)))
 
 
 def _first_round(engine: Engine, request: Request) -> float:
@@ -72,8 +73,8 @@ def _first_round(engine: Engine, request: Request) -> float:
 
 def _solve(rule: Rule, laws: tuple[Tensor, Tensor], static: bool) -> float:
     solve, seconds = partial(mentored_probs, *laws, FloatRule.of(rule), None, static), []
-    for _ in range(_REPEATS + 1):
+    for _ in range(_REPEATS):
         began = perf_counter()
         float(solve()[0, 0])  # waits for the device
         seconds.append(perf_counter() - began)
-    return statistics.median(seconds[1:])
+    return statistics.median(seconds)

@@ -22,11 +22,19 @@ _NEGLIGIBLE = 1e-30  # float32 cannot follow a probability below this through a 
 
 class Positions(NamedTuple):
     draft: Tensor  # [N, W]; entry 0 is the token in the text
-    target: Tensor
+    target: Tensor  # in the format that decodes
+    stored: Tensor  # by the weights as stored
+    tilt: Tensor  # [N, W]: the mean of log(target/stored) over each entry's tokens, by `target`
     weights: Tensor  # [N, heads]: each trained head's weight on the draft
+    drafted: Tensor  # [N]: whether there is a draft at all
+    entropy: Tensor  # [N]: of `stored`
+    format_excess: Tensor  # [N]: KL(stored‖target)
+    draft_loss: Tensor  # [N]: the draft's log-loss on tokens drawn from `stored`
 
     @classmethod
-    def shrunk(cls, draft: Tensor, target: Tensor, tokens: Tensor, weights: Tensor) -> "Positions":
+    def shrunk(
+        cls, draft: Tensor, target: Tensor, stored: Tensor, tokens: Tensor, weights: Tensor
+    ) -> "Positions":
         """From laws [N, V], and the tokens [N] that the text has there."""
         sizes = torch.maximum(draft, target).scatter_(1, tokens[:, None], 2.0)
         apart = sizes.topk(min(_APART, sizes.shape[1])).indices
@@ -36,9 +44,25 @@ class Positions(NamedTuple):
         places = torch.arange(apart.shape[1], device=apart.device).expand_as(apart)
         bins.scatter_(1, apart, places)
         empty = draft.new_zeros(len(draft), _APART + 2 * _LAST_BIN + 3)
-        laws = (empty.scatter_add(1, bins, law).cpu() for law in (draft, target))
-        p, q = (law / law.sum(-1, keepdim=True) for law in laws)
-        return cls(p, q, weights.cpu())
+        tilts = (target.log() - stored.log()).nan_to_num_(0, 0, 0)
+        *laws, tilt = (
+            empty.scatter_add(1, bins, x) for x in (draft, target, stored, target * tilts)
+        )
+        p, q, r = (law / law.sum(-1, keepdim=True) for law in laws)
+        fields = (
+            p,
+            q,
+            r,
+            (tilt / q).nan_to_num(0),
+            weights,
+            torch.ones_like(tokens, dtype=torch.bool),
+        )
+        losses = (
+            cross_entropy(stored, stored),
+            -(stored * tilts).sum(-1),
+            cross_entropy(stored, draft),
+        )
+        return cls(*(field.cpu() for field in (*fields, *losses)))
 
     @classmethod
     def joined(cls, parts: Sequence["Positions"]) -> "Positions":
@@ -62,12 +86,14 @@ class Positions(NamedTuple):
         return (pi[..., :_APART].argmax(-1) == self.draft[:, :_APART].argmax(-1)).float()
 
     def drift(self, pi: Tensor) -> Tensor:
-        return kl(pi, self.target)
+        """KL(π‖stored). Within an entry, π is in proportion to `target`."""
+        return (kl(pi, self.target) + (pi * self.tilt).sum(-1)).clamp(min=0)
 
     def expected_excess(self, pi: Tensor) -> Tensor:
-        """The mean log-loss under π, less the target's, of a token drawn from the target."""
-        terms = self.target * (self.target.log() - pi.log())
-        return torch.where(self.target > _NEGLIGIBLE, terms, 0).sum(-1).clamp(min=0)
+        """KL(stored‖π): by how much π's log-loss is higher on a token drawn from `stored`."""
+        terms = self.stored * (self.target.log() - pi.log())
+        by_rule = torch.where(self.target > _NEGLIGIBLE, terms, 0).sum(-1)
+        return (self.format_excess + by_rule).clamp(min=0)
 
 
 def cross_entropy(target: Tensor, law: Tensor) -> Tensor:

@@ -1,113 +1,112 @@
 """The HTML report of `mentored tune`."""
 
-import math
 from typing import Any
 
-from matplotlib.ticker import PercentFormatter
+from matplotlib.lines import Line2D
 
-from mentored.gpu_impl.engine import Engine, MethodConfig, Origin, Pair, StopChecker
+from mentored.gpu_impl.engine import Origin, Result, StopChecker
 from mentored.measure.tuning import words
-from mentored.measure.tuning.summary import EQUAL_KLS, MAIN_FAMILIES, Row, curves, family
-from mentored.measure.tuning.survey import Survey
-from mentored.report.page import Table, render
-from mentored.report.plots import GREY, Figure, chart
+from mentored.measure.tuning.budgets import family
+from mentored.measure.tuning.equal_kl import EQUAL_KLS, curves
+from mentored.measure.tuning.summary import Conclusion, Summary
+from mentored.report.page import render
+from mentored.report.plots import COLORS, GREY, Figure, chart
 
 _PLOTTED = ("odds", "kl", "ensemble", "lenience", "diversed")
+_MARKERS = {"model": "o", "self": "s", "lookup": "^", "none": "D"}
+_LINEAR_KL = 0.001  # the speed plot's axis is logarithmic above this
+_MOST_KL = 0.3  # in the acceptance plot
+_SIZE = (4.6, 4.2)  # small, so that its text is legible on a phone
 
 
-def page(summary: dict[str, Any], survey: Survey, pair: Pair) -> str:
-    assert pair.draft is not None
-    assert survey.typical is not None
-    rows, prompt = summary["rows"], survey.typical.row.prompt
-    shown = next(row for row in rows if row["rule"] == summary["recommended"]["rule"])
-    main = [row for row in rows if family(row["rule"]) in MAIN_FAMILIES or row is shown]
-    equal = [
-        [row["family"], *("" if x is None else f"{x:.3f}" for x in row["overlap"])]
-        for row in summary["equal_kl"]
-    ]
+def page(conclusion: Conclusion, target: str, tokenizer: Any) -> str:
+    summary, sample, prompt = conclusion
+    setups = words.by_setup(summary)
+    equal = [row for row in summary["equal_kl"] if any(row["overlap"])]
+    cells = [[row["family"], *(f"{x:.3f}" if x else "–" for x in row["overlap"])] for row in equal]
     return render(
         __package__,
         "report.html",
-        title="What a drift budget costs on your text",
-        models=(pair.target.name, pair.draft.name),
-        words={
-            say.__name__: say(summary) for say in (words.basis, words.recommendation, words.verdict)
-        },
-        main=Table(words.HEADER, words.cells(summary, main)),
-        others=Table(words.HEADER, words.cells(summary, (row for row in rows if row not in main))),
-        drift_plot=_acceptance_against_drift(summary),
-        cost_plot=_loss_against_speed(summary),
-        equal=Table(["rule", *(f"KL {kl}" for kl in EQUAL_KLS)], equal),
+        title="The fastest setting for your prompts",
+        target=target,
+        summary=summary,
+        words=words,
+        setups=setups,
+        speed_plot=_speed_against_drift(summary),
+        acceptance_plot=_acceptance_against_drift(summary) if summary["rivals"] else None,
+        equal=words.Cells(("rule", *(f"KL {kl}" for kl in EQUAL_KLS)), cells, 1),
+        out_of_range=[row["family"] for row in summary["equal_kl"] if row not in equal],
         edges=_edges(summary["boosting"]),
-        shown=shown,
-        prompt=prompt if isinstance(prompt, str) else prompt and prompt[-1]["content"],
-        pieces=_sample(survey, pair, prompt, shown),
+        prompt=prompt[-1]["content"] if isinstance(prompt, list) else prompt,
+        pieces=sample and _pieces(sample, tokenizer),
     )
 
 
-def _sample(survey: Survey, pair: Pair, prompt: object, row: Row) -> list[tuple[str, Origin]]:
-    """A real generation, as each token's text and origin."""
-    engine = Engine(pair, MethodConfig.parse("speculative", row["rule"], row["draft_length"]))
-    (result,) = engine.complete([engine.prepare(prompt, engine.settings(survey.given))])
-    ending, pieces, shown = StopChecker(len(result.tokens), frozenset(), (), pair.tokenizer), [], 0
+def _pieces(result: Result, tokenizer: Any) -> list[tuple[str, Origin]]:
+    """Each token's text and origin."""
+    reader, pieces, shown = StopChecker(len(result.tokens), frozenset(), (), tokenizer), [], 0
     for token in result.tokens:
-        ending.push(token.id)
-        pieces.append((ending.text[shown:], token.origin))
-        shown = len(ending.text)
+        reader.push(token.id)
+        pieces.append((reader.text[shown:], token.origin))
+        shown = len(reader.text)
     return pieces
 
 
-def _acceptance_against_drift(summary: dict[str, Any]) -> Figure:
-    figure, axes = chart("mean KL from the target, nats a token", "acceptance", size=(5.2, 4.2))
-    rivals = {row["family"] for row in summary["rivals"]}
-    for name, curve in curves(summary["rows"], summary["rivals"]).items():
-        if name in _PLOTTED or name in rivals:
-            ours = name in ("odds", "kl")
-            label = f"mentored, {name}" if ours else name
-            points = sorted(curve, key=lambda point: point[1])  # a rival's KL can turn back
-            axes.plot(*zip(*points, strict=True), "o-" if ours else ".--", ms=4, label=label)
-    axes.set_xscale("function", functions=(lambda x: abs(x) ** 0.5, lambda x: x**2))
-    most = axes.dataLim.x1 if math.isfinite(axes.dataLim.x1) and axes.dataLim.x1 > 0 else 1
-    ticks = [x for x in (0, 0.01, 0.05, 0.1, 0.2, 0.4, 0.7, 1, 2, 4, 8) if not 0 < x < most / 150]
-    axes.set_xticks(ticks, [f"{x:g}" for x in ticks])
-    axes.set_xlim(0, 1.05 * most)
-    figure.legend(loc="outside lower center", ncols=3, fontsize=8, frameon=False)
-    return figure
-
-
-def _loss_against_speed(summary: dict[str, Any]) -> Figure:
-    figure, axes = chart("predicted speed-up", "change in log-loss", size=(5.2, 4.2))
-    for name in ("odds", "kl"):
-        rows = [
-            row
-            for row in summary["rows"]
-            if family(row["rule"]) in ("lossless", name) and row["nll_change"] is not None
-        ]
-        speeds, changes = ([row[key] for row in rows] for key in ("speedup", "nll_change"))
-        margins = [(row["nll_change_interval"] or [row["nll_change"]])[-1] for row in rows]
-        errors = [top - change for top, change in zip(margins, changes, strict=True)]
-        axes.errorbar(speeds, changes, errors, fmt="o-", ms=4, elinewidth=0.8, label=name)
-    axes.axhline(summary["limit"], color=GREY, linestyle=":", label="your limit")
+def _speed_against_drift(summary: Summary) -> Figure:
+    label = f"drift: mean KL, nats a token (log scale above {_LINEAR_KL})"
+    figure, axes = chart(label, "speed, over the target alone", size=_SIZE)
+    setups = words.by_setup(summary) + [[row] for row in summary["plain"]]
+    colors = dict(zip(dict.fromkeys(rows[0]["dtype"] for rows in setups), COLORS, strict=False))
+    drafts = dict.fromkeys(words.drafter(rows[0]) for rows in setups)
+    for rows in setups:
+        color, marker = colors[rows[0]["dtype"]], _MARKERS[words.drafter(rows[0])]
+        drawn = (
+            r for r in rows if family(r["rule"]) in ("lossless", "odds") and r["kl"] is not None
+        )
+        points = sorted((row["kl"], row["speedup"], row["eligible"]) for row in drawn)
+        axes.plot([p[0] for p in points], [p[1] for p in points], color=color, linewidth=0.8)
+        for kl, speedup, eligible in points:
+            axes.plot(kl, speedup, marker, ms=4.5, color=color, mfc=color if eligible else "white")
     best = summary["recommended"]
-    star = best["speedup"], best["nll_change"] or 0
-    axes.plot(*star, "k*", ms=12, zorder=5, label="recommended")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(loc="outside lower center", ncols=3, fontsize=8, frameon=False)
+    (star,) = axes.plot(best["kl"] or 0, best["speedup"], "k*", ms=13, label="recommended")
+    axes.axhline(1, color=GREY, linestyle=":")
+    axes.set_xscale("symlog", linthresh=_LINEAR_KL, linscale=0.5)
+    axes.set_xlim(-_LINEAR_KL / 4, 1.5 * max(axes.dataLim.x1, 10 * _LINEAR_KL))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_major_formatter("{x:g}×")
+    handles = [Line2D([], [], color=c, label=words.weights(dtype)) for dtype, c in colors.items()]
+    handles += [
+        Line2D([], [], color=GREY, marker=_MARKERS[name], linestyle="", label=f"draft: {name}")
+        for name in drafts
+    ]
+    _legend(figure, handles=[*handles, star])
     return figure
 
 
-def _edges(boosting: dict[str, Any] | None) -> Table | None:
+def _acceptance_against_drift(summary: Summary) -> Figure:
+    figure, axes = chart("drift: mean KL, nats a token", "share of drafts kept", size=_SIZE)
+    rivals = {row["family"] for row in summary["rivals"]}
+    for name, curve in curves(words.by_setup(summary)[0], summary["rivals"]).items():
+        points = [point for point in curve if point[0] <= _MOST_KL]
+        if points and (name in _PLOTTED or name in rivals):
+            # A rival's KL can turn back as its setting loosens, so its points are not joined.
+            style = "x" if name in rivals else "o-"
+            axes.plot(*zip(*points, strict=True), style, ms=4, label=name)
+    if axes.lines:
+        _legend(figure)
+    return figure
+
+
+def _legend(figure: Figure, **options: Any) -> None:
+    figure.legend(loc="outside lower center", ncols=3, fontsize=8.5, frameon=False, **options)
+
+
+def _edges(boosting: dict[str, Any] | None) -> words.Cells | None:
     if boosting is None:
         return None
+    styles = {"edge": "+.3f", "edge_needed": ".3f", "loss_ratio": ".3f"}
     rows = [
-        [
-            row["rule"],
-            f"{row['edge']:+.3f}",
-            f"{row['edge_needed']:.3f}",
-            f"{row['loss_ratio']:.3f}",
-        ]
+        [row["rule"], *(format(row[name], style) for name, style in styles.items())]
         for row in boosting["rules"]
     ]
-    return Table(
-        ["rule", "edge γ", "γ that ensures a win", "odds against, over the target's"], rows
-    )
+    return words.Cells(("rule", "edge γ", "γ needed", "odds ratio"), rows, 1)

@@ -1,168 +1,180 @@
-"""One pass over a file of prompts. Each position is scored once, and only sums are kept.
+"""Score a file of prompts under each format and draft, with one format in memory at a time.
 
-Acceptance and drift are measured on text that the target writes, since that is what a decoder
-meets. Log-loss is measured on the answers, at temperature 1, if there are any.
+Acceptance and drift are measured on text that the stored weights write, since that is what a
+decoder meets. Log-loss is measured on the answers, at temperature 1, if there are any.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
-from typing import NamedTuple
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
+from tqdm import tqdm
 
 from mentored.files.prompts import PromptRow
-from mentored.gpu_impl.engine import Lockstep, Pair, weigher_for
-from mentored.measure.intervals import Ratios
-from mentored.measure.tuning import rivals
-from mentored.measure.tuning.boosting import Edges
-from mentored.measure.tuning.costs import LONGEST
-from mentored.measure.tuning.positions import Positions, cross_entropy
-from mentored.measure.tuning.rounds import expected_rounds
+from mentored.gpu_impl.engine import LOOKUP, SELF, Engine, MethodConfig, Pair, weigher_for
+from mentored.measure.tuning import costs
+from mentored.measure.tuning.budgets import rules_for
+from mentored.measure.tuning.reading import Reader
+from mentored.measure.tuning.scoring import Comparisons, Scorer
+from mentored.measure.tuning.tally import Tally
+from mentored.measure.tuning.texts import Text, Writer
 from mentored.spec.errors import MentoredError
 from mentored.spec.rules import Rule
 
-_CHUNK = 48  # tokens of an answer whose laws are held at once
+STORED = "auto"  # the dtype that keeps the weights as they are stored
+_EXACT = (STORED, "float32")
 
 
-class Losses:
-    """Log-loss per token, under each rule and then under the draft. Rule 0 is `lossless`."""
-
-    def __init__(self, rules: int) -> None:
-        self.nll, self.change, self.tokens = Ratios(rules + 1), Ratios(rules + 1), 0
-
-    def add(self, losses: Tensor) -> None:
-        """One text's, [rules + 1, positions]."""
-        totals = losses.double().sum(1)
-        self.tokens += losses.shape[1]
-        self.nll.add(totals.numpy(), losses.shape[1])
-        # With top_k=1 the target's loss is 0, and so is every rule's change.
-        self.change.add((totals - totals[0]).numpy(), max(float(totals[0]), 1e-30))
+@dataclass(frozen=True)
+class Plan:
+    open_pair: Callable[[str, str], Pair]  # for a dtype and a draft
+    dtypes: Sequence[str]  # the first of each must run; others are left out if they cannot
+    drafts: Sequence[str]
+    own: Sequence[Rule]  # the user's
+    given: dict[str, Any]  # sampling settings
+    batch_size: int
+    warn: Callable[[str], object]
 
 
-class Typical(NamedTuple):
-    """From the first prompt, for timing and for the report's sample."""
+class Setup(NamedTuple):
+    """One format with one draft."""
 
-    row: PromptRow
-    text: list[int]  # the prompt and half of its continuation
-    laws: tuple[Tensor, Tensor]  # the draft's and the target's, at its first token
-
-
-class _Prompt(NamedTuple):
-    row: PromptRow
-    ids: list[int]
+    dtype: str
+    draft: str
+    fixed: Tally  # at fixed draft lengths
+    auto: Tally  # only its drift is known
+    times: costs.RoundTimes
 
 
 class Survey:
-    def __init__(self, pair: Pair, rules: Sequence[Rule], given: dict[str, object]) -> None:
-        self.rules, self._tokenizer = rules, pair.tokenizer
-        self._heads = [head for rule in rules if (head := weigher_for(pair, rule)) is not None]
-        self.lockstep = Lockstep(pair)
-        self.given, self.settings = given, self.lockstep.settings(given)
-        self.sampling = self.settings.sampling
-        shape = len(rules), LONGEST + 1
-        self.acceptance = Ratios(*shape)  # as the decoder counts it
-        self.started = np.zeros((*shape, LONGEST + 1))
-        self.overlap, self.kl = Ratios(len(rules)), Ratios(len(rules))
-        self.worst_kl = np.zeros(len(rules))
-        self.rivals = Ratios(len(rivals.RIVALS), 2)
-        self.on_samples, self.on_answers = Losses(len(rules)), Losses(len(rules))
-        self.edges = Edges(rules)
-        self.skipped = 0
-        self.typical: Typical | None = None
+    def __init__(self, plan: Plan, rows: Iterable[PromptRow], count: int | None = None) -> None:
+        self.plan, self.skipped = plan, 0
+        self.setups: list[Setup] = []  # the first has the first dtype and draft, and every rule
+        self.left_out: list[dict[str, str | None]] = []
+        self.texts: list[Text] = []
+        self.comparisons = Comparisons(rules_for(plan.own, plan.drafts[0], True, True))
+        first, *others = plan.dtypes
+        self.reference = self._start(first, rows, count)
+        if self.settings.sampling.top_k == 1 and not self.settings.sampling.greedy:
+            for dtype in others:
+                self._leave_out(dtype, None, "top-k 1 hides its drift: use temperature 0")
+            others = []
+        if self.reference != first:
+            self._score_again(first)
+        for dtype in others:
+            with self._or_leave_out(dtype, None):
+                self._score_again(dtype)
 
-    @torch.inference_mode()
-    def read(
-        self,
-        rows: Iterable[PromptRow],
-        batch_size: int,
-        warn: Callable[[str], object],
-        progress: Callable[[int], object],
-    ) -> None:
-        """A row that cannot be used is skipped, with a warning."""
-        prompts = filter(None, (self._opened(row, warn) for row in rows))
-        while batch := list(islice(prompts, batch_size)):
-            self._sample(batch)
-            self._score_answers([prompt for prompt in batch if prompt.row.answer is not None])
-            progress(len(batch))
-        if self.typical is None:
+    @property
+    def rows(self) -> list[PromptRow]:
+        return [text.row for text in self.texts if not text.is_answer]
+
+    def _start(self, dtype: str, rows: Iterable[PromptRow], count: int | None) -> str:
+        """Write the texts with the stored weights, and return the dtype that stood for them."""
+        reference = dtype if dtype in _EXACT else STORED
+        pair = self.plan.open_pair(reference, self.plan.drafts[0])
+        try:
+            pair.target_runner()
+        except MentoredError as error:
+            if reference == dtype:
+                raise
+            reference, pair = dtype, self.plan.open_pair(dtype, self.plan.drafts[0])
+            pair.target_runner()
+            self.plan.warn(f"Drift is from {dtype}, not from the stored weights: {error}")
+        runners = [pair.target_runner(), *([] if pair.draft is None else [pair.draft_runner()])]
+        if not all(runner.info.rewindable for runner in runners):
+            raise MentoredError("these models cannot take back a draft, so no rule applies")
+        engine = Engine(pair, MethodConfig.parse("plain"))
+        self.settings, self.tokenizer = engine.settings(self.plan.given), pair.tokenizer
+        context = min(runner.info.context for runner in runners)
+        writer = Writer(engine, self.settings, context, self._skip)
+        batches = self._kept(writer.batches(rows, self.plan.batch_size))
+        if reference == dtype:
+            pairs = self._with_drafts(dtype, pair, self.plan.drafts[0])
+            self._score(dtype, pairs, _counted(batches, dtype, count))
+            return reference
+        reader = Reader(runners[0], {}, self.settings)
+        with torch.inference_mode():
+            for batch in _counted(batches, reference, count):
+                for text in batch:
+                    for _ in reader.read(text):  # which keeps what it predicts
+                        pass
+        return reference
+
+    def _kept(self, batches: Iterable[list[Text]]) -> Iterator[list[Text]]:
+        for batch in batches:
+            self.texts += batch
+            yield batch
+        if not self.texts:
             raise MentoredError("none of the prompts can be used")
 
-    def _opened(self, row: PromptRow, warn: Callable[[str], object]) -> _Prompt | None:
-        try:
-            ids = self.settings.encode(row.prompt)
-        except MentoredError as error:
-            self.skipped += 1
-            warn("Skipped " + (row.error or f"line {row.line}: {error}"))
-            return None
-        return _Prompt(row, ids)
+    def _score_again(self, dtype: str) -> None:
+        gc.collect()  # the last format's weights
+        size, texts = 2 * self.plan.batch_size, self.texts
+        batches = (texts[start : start + size] for start in range(0, len(texts), size))
+        alone = self.plan.open_pair(dtype, LOOKUP)
+        alone.target_runner()
+        pairs = self._with_drafts(dtype, alone, LOOKUP)
+        self._score(dtype, pairs, _counted(batches, dtype, len(self.rows)))
 
-    def _sample(self, batch: list[_Prompt]) -> None:
-        sequences = [self.settings.sequence(list(p.ids), p.row.index) for p in batch]
-        parts, owners, entropies, by_rivals, laws = [], [], [], [], None
-        for step in self.lockstep.sample(sequences):
-            p, q = step.draft, step.target
-            parts.append(Positions.shrunk(p, q, step.tokens, self._weights(*step.states)))
-            owners += step.rows
-            entropies.append(torch.stack((cross_entropy(q, q), cross_entropy(q, p))))
-            by_rivals.append(rivals.measure(p, q, entropies[-1][0]))
-            laws = laws or (p[:1], q[:1])
-        if self.typical is None and laws is not None:
-            middle = (len(batch[0].ids) + len(sequences[0].ids)) // 2
-            self.typical = Typical(batch[0].row, sequences[0].ids[:middle], laws)
-        positions = Positions.joined(parts)
-        pi = positions.mentored(self.rules)
-        overlap, drift = positions.overlap(pi), positions.drift(pi)
-        kept = positions.agreement(pi) if self.sampling.greedy else overlap
-        by_target, by_draft = torch.cat(entropies, 1).cpu()
-        losses = torch.cat((by_target + positions.expected_excess(pi), by_draft[None]))
-        self.worst_kl = np.maximum(self.worst_kl, drift.amax(1).numpy())
-        for row, (prompt, sequence) in enumerate(zip(batch, sequences, strict=True)):
-            own = torch.tensor(owners) == row
-            count, room = int(own.sum()), sequence.limit - len(prompt.ids)
-            rounds = expected_rounds(kept[:, own].double().numpy(), LONGEST, room)
-            self.started += rounds.started
-            self.acceptance.add(rounds.kept, rounds.judged)
-            self.overlap.add(overlap[:, own].sum(1).numpy(), count)
-            self.kl.add(drift[:, own].sum(1).numpy(), count)
-            self.rivals.add(torch.cat(by_rivals)[own].sum(0).numpy(), count)
-            self.on_samples.add(losses[:, own])
-
-    def _score_answers(self, batch: list[_Prompt]) -> None:
-        texts = [Positions.joined(parts) for prompt in batch if (parts := self._forced(prompt))]
-        if not texts:
+    @torch.inference_mode()
+    def _score(self, dtype: str, pairs: dict[str, Pair], batches: Iterable[list[Text]]) -> None:
+        if not pairs:
             return
-        positions = Positions.joined(texts)
-        pi = positions.mentored(self.rules)
-        self.edges.add_laws(positions.target, pi)
-        losses = -torch.cat((pi[..., 0], positions.draft[None, :, 0])).log()
-        for own in losses.split([len(text.draft) for text in texts], 1):
-            self.on_answers.add(own)
+        target = next(iter(pairs.values())).target_runner()
+        models = {name: pair.draft_runner() for name, pair in pairs.items() if name != LOOKUP}
+        first, heads = self.plan.drafts[0], {}
+        for rule in self.plan.own:
+            if first in pairs and (head := weigher_for(pairs[first], rule)) is not None:
+                heads[rule] = head
+        rules = {
+            name: rules_for(self.plan.own, name, name == first, not self.setups)
+            for name in (*pairs, LOOKUP)
+        }
+        comparisons = None if self.setups else self.comparisons
+        scorer = Scorer(Reader(target, models, self.settings), rules, heads, comparisons)
+        for batch in batches:
+            scorer.add(batch)
+        text = self.texts[0].prompt + self.texts[0].tokens[: len(self.texts[0].tokens) // 2]
+        for name, pair in tqdm(pairs.items(), "Timing", leave=False, disable=None):
+            timed = costs.measure_costs(pair, self.plan.given, text, scorer.laws[name], rules[name])
+            self.setups.append(Setup(dtype, name, scorer.fixed[name], scorer.auto[name], timed))
 
-    def _forced(self, prompt: _Prompt) -> list[Positions]:
-        answer, parts = self._answer_ids(prompt), []
-        scores = self.lockstep.follow(self.settings.sequence(prompt.ids, 0), answer, _CHUNK)
-        for start, (draft, target) in zip(range(0, len(answer), _CHUNK), scores, strict=True):
-            assert draft.hidden is not None
-            assert target.hidden is not None
-            tokens = torch.tensor(answer[start : start + _CHUNK], device=target.logits.device)
-            self.edges.add_logits(target.logits[0], draft.logits[0], tokens)
-            p, q = draft.logits[0].softmax(-1), target.logits[0].softmax(-1)
-            weights = self._weights(draft.hidden[0], target.hidden[0])
-            parts.append(Positions.shrunk(p, q, tokens, weights))
-        return parts
+    def _with_drafts(self, dtype: str, opened: Pair, its_draft: str) -> dict[str, Pair]:
+        pairs = {}
+        for name in self.plan.drafts:
+            if (dtype, name) == ("int4", SELF):  # the draft would be the target
+                continue
+            with self._or_leave_out(dtype, name):
+                pair = opened if name == its_draft else opened.with_draft(name)
+                if pair.draft is not None:
+                    pair.draft_runner()
+                pairs[name] = pair
+        return pairs
 
-    def _answer_ids(self, prompt: _Prompt) -> list[int]:
-        text, answer = prompt.row.prompt, prompt.row.answer or ""
-        templated = self._tokenizer.chat_template and not self.settings.raw
-        if not (templated or str(text)[-1].isspace() or answer[:1].isspace()):
-            answer = " " + answer
-        ids = self._tokenizer(answer, add_special_tokens=False, verbose=False)["input_ids"]
-        room = self.settings.sequence(prompt.ids, 0).limit
-        known = self.lockstep.target.info.vocabulary
-        return [token for token in ids if token < known][: room - len(prompt.ids)]
+    @contextmanager
+    def _or_leave_out(self, dtype: str, draft: str | None) -> Iterator[None]:
+        try:
+            yield
+        except MentoredError as error:
+            if dtype == self.plan.dtypes[0] and draft == self.plan.drafts[0]:
+                raise
+            self._leave_out(dtype, draft, str(error))
 
-    def _weights(self, draft: Tensor, target: Tensor) -> Tensor:
-        columns = (head(draft, target)[:, None] for head in self._heads)
-        return torch.cat((draft[:, :0], *columns), 1)
+    def _leave_out(self, dtype: str, draft: str | None, reason: str) -> None:
+        self.left_out.append({"dtype": dtype, "draft": draft, "reason": reason})
+
+    def _skip(self, reason: str) -> None:
+        self.skipped += 1
+        self.plan.warn(f"Skipped {reason}")
+
+
+def _counted(batches: Iterable[list[Text]], dtype: str, count: int | None) -> Iterator[list[Text]]:
+    title = "Scoring" if dtype == STORED else f"Scoring {dtype}"
+    with tqdm(desc=title, total=count, unit="prompt", disable=None) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(sum(not text.is_answer for text in batch))

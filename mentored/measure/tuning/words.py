@@ -1,46 +1,98 @@
 """A summary as tables and sentences, for the terminal and the report alike."""
 
+import shlex
 from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple
 
+from mentored.gpu_impl.engine import LOOKUP, SELF
+from mentored.measure.accuracy import GOAL
 from mentored.measure.intervals import with_margin
-from mentored.measure.tuning.summary import Row
+from mentored.measure.tuning.rows import Row
+from mentored.measure.tuning.summary import Summary
+from mentored.measure.tuning.survey import STORED
 
-HEADER = ("rule", "drafts", "acceptance", "speed-up", "mean KL", "worst KL", "log-loss", "change")
+_SETTING = ("weights", "draft", "rule", "drafts")
+
+
+class Cells(NamedTuple):
+    header: tuple[str, ...]
+    rows: list[list[str]]
+    left: int  # columns of words, before those of numbers
 
 
 def estimate(row: Row, name: str, style: str) -> str:
     return with_margin(row[name], row[f"{name}_interval"], style)
 
 
-def cells(summary: dict[str, Any], rows: Iterable[Row]) -> list[list[str]]:
-    """The rows under `HEADER`, between the target alone and the draft alone."""
+def weights(dtype: str) -> str:
+    return "as stored" if dtype == STORED else dtype
 
-    def losses(row: Row) -> list[str]:
-        return [estimate(row, "nll", ".3f"), estimate(row, "nll_change", "+.1%")]
 
+def drafter(row: Row) -> str:
+    if row["draft_length"] == 0:
+        return "none"
+    return str(row["draft"]) if row["draft"] in (SELF, LOOKUP) else "model"
+
+
+def flags(row: Row) -> str:
+    words = ["--draft", row["draft"], "--rule", row["rule"]]
+    words += ["--draft-length", str(row["draft_length"])]
+    return shlex.join(words if row["dtype"] == STORED else ["--dtype", row["dtype"], *words])
+
+
+def by_setup(summary: Summary) -> list[list[Row]]:
+    """The rows of each format and draft, in the order in which those were tried."""
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in summary["rows"]:
+        groups.setdefault((row["dtype"], row["draft"]), []).append(row)
+    return list(reversed(groups.values()))
+
+
+def setups_table(summary: Summary) -> Cells:
+    """Each format and draft at its fastest within the limit, or else at its least drift."""
+    fastest = []
+    for rows in by_setup(summary):
+        allowed = (row for row in rows if row["eligible"])
+        fastest.append(max(allowed, key=lambda row: row["speedup"], default=rows[0]))
+    body = [
+        [*_setting(row), *_trade(row), "yes" if row["eligible"] else _why_not(row, summary)]
+        for row in sorted((*fastest, *summary["plain"]), key=lambda row: -row["speedup"])
+    ]
+    return Cells((*_SETTING, "speed-up", "mean KL", "log-loss change", "within limit"), body, 3)
+
+
+def budgets_table(rows: Iterable[Row]) -> Cells:
+    header = "rule", "drafts", "acceptance", "speed-up", "mean KL", "log-loss change", "worst KL"
     body = [
         [
-            *(row["rule"], str(row["draft_length"]), estimate(row, "acceptance", ".3f")),
-            *(f"{row['speedup']:.2f}×", estimate(row, "kl", ".3f"), f"{row['worst_kl']:.3f}"),
-            *losses(row),
+            *(row["rule"], str(row["draft_length"])),
+            "–" if row["acceptance"] is None else estimate(row, "acceptance", ".3f"),
+            *(*_trade(row), f"{row['worst_kl']:.3f}"),
         ]
         for row in rows
     ]
-    target = [
-        "target alone",
-        "",
-        "",
-        "1.00×",
-        "",
-        "",
-        estimate(summary["target"], "nll", ".3f"),
-        "",
+    return Cells(header, body, 1)
+
+
+def trials_table(summary: Summary) -> Cells:
+    trials = summary["trials"]
+    header: tuple[str, ...] = (*_SETTING, "tokens/s", "seconds an answer")
+    body = [
+        [
+            *_setting(row),
+            estimate(row, "tokens_per_second", ".1f"),
+            estimate(row, "seconds_per_answer", ".2f"),
+        ]
+        for row in trials["rows"]
     ]
-    return [target, *body, ["draft alone", *[""] * 5, *losses(summary["draft"])]]
+    if trials["check"]:
+        header += "right", "change, points"
+        for cells, row in zip(body, trials["rows"], strict=True):
+            cells += [f"{row['accuracy']:.0%}", "baseline" if cells is body[0] else _points(row)]
+    return Cells(header, body, 3)
 
 
-def basis(summary: dict[str, Any]) -> str:
+def basis(summary: Summary) -> str:
     reference = summary["reference"]
     text = (
         f"{reference['tokens']:,} tokens of your {reference['prompts']:,} answers, at temperature 1"
@@ -49,42 +101,104 @@ def basis(summary: dict[str, Any]) -> str:
     )
     skipped = f" {summary['skipped']:,} rows were skipped." if summary["skipped"] else ""
     return (
-        f"Acceptance, speed and KL come from {summary['tokens']:,} tokens that the target wrote for"
+        f"Predictions come from {summary['tokens']:,} tokens that the target wrote for"
         f" {summary['prompts']:,} prompts at temperature {summary['temperature']:g}. Log-loss is"
-        f" of {text}. Intervals are 95%.{skipped}"
+        f" of {text}; the target's own is {estimate(summary['target'], 'nll', '.3f')} nats a"
+        f" token. Intervals are 95%.{skipped}"
     )
 
 
-def recommendation(summary: dict[str, Any]) -> str:
+def recommendation(summary: Summary) -> list[str]:
+    """Sentences, the advice first."""
     best, limit = summary["recommended"], f"{100 * summary['limit']:g}%"
-    if best["draft_length"] == 0:
-        advice = "no drafting pays on this machine: use --rule lossless --draft-length 0."
-    else:
-        advice = (
-            f"use --rule {best['rule']} --draft-length {best['draft_length']}. Expect"
-            f" {best['tokens_per_second']:.1f} tokens a second, {best['speedup']:.2f}× the target"
-            " alone."
+    goal = f"For a log-loss at most {limit} above the target's"
+    if not best["eligible"]:
+        goal = (
+            f"Nothing in {best['dtype']} is sure to keep log-loss within {limit}. For least drift"
         )
-    if summary["reference"]["prompts"] < 2:
-        advice += " One prompt gives no interval, so no lossy rule can be vouched for."
-    return f"For a log-loss at most {limit} above the target's, {advice}"
+    speed = f"Expect {best['tokens_per_second']:.1f}"
+    if "tokens_per_second_interval" in best:
+        speed = f"It ran at {estimate(best, 'tokens_per_second', '.1f')}"
+    sentences = [
+        f"{goal}, use {flags(best)}",
+        f"{speed} tokens a second, {best['speedup']:.2f}× the target"
+        f" alone. Log-loss changes by {estimate(best, 'nll_change', '+.1%')}.",
+    ]
+    if summary["undecided"] is not None:
+        sentences.append(_undecided(summary["undecided"], summary["reference"]["text"]))
+    elif not any(row["speedup"] > 1 for row in summary["rows"]):
+        sentences.append("No drafting at a fixed length pays on this machine.")
+    return sentences + _accuracy(summary)
 
 
-def verdict(summary: dict[str, Any]) -> str:
+def left_out(summary: Summary) -> list[str]:
+    """A sentence for each reason."""
+    names: dict[str, dict[str, None]] = {}
+    for entry in summary["left_out"]:
+        names.setdefault(entry["reason"], {})[entry["draft"] or entry["dtype"]] = None
+    return [f"Not tried: {', '.join(own)} ({reason})." for reason, own in names.items()]
+
+
+def verdict(summary: Summary) -> str:
     """Whether π beats the target."""
     if summary["reference"]["text"] != "answers":
         return "Nothing can beat the target on its own text: give answers to test for that."
-    winners = [row for row in summary["rows"] if row["beats_target"]]
-    text = "No rule clearly beats the target's log-loss on your answers."
-    if winners:
-        best = min(winners, key=lambda row: row["nll_change"])
-        text = (
-            f"{len(winners)} of {len(summary['rows']) - 1} budgets beat the target's log-loss on"
-            f" your answers, most of all {best['rule']}, by {estimate(best, 'nll_change', '+.1%')}."
+    rows = by_setup(summary)[0]
+    if not (winners := [row for row in rows if row["beats_target"]]):
+        return "No rule clearly beats the target's log-loss on your answers."
+    best = min(winners, key=lambda row: row["nll_change"])
+    return (
+        f"{len(winners)} of {len(rows)} budgets beat the target's log-loss on your answers, most"
+        f" of all {best['rule']}, by {estimate(best, 'nll_change', '+.1%')}."
+    )
+
+
+def _setting(row: Row) -> list[str]:
+    return [weights(row["dtype"]), drafter(row), row["rule"], str(row["draft_length"])]
+
+
+def _trade(row: Row) -> list[str]:
+    return [
+        f"{row['speedup']:.2f}×",
+        estimate(row, "kl", ".4f"),
+        estimate(row, "nll_change", "+.1%"),
+    ]
+
+
+def _why_not(row: Row, summary: Summary) -> str:
+    interval = row["nll_change_interval"]
+    return "unsure" if interval is None or interval[0] <= summary["limit"] else "no"
+
+
+def _points(row: Row) -> str:
+    low, high = (100 * end for end in row["accuracy_change_interval"])
+    return f"{100 * row['accuracy_change']:+.0f} ({low:+.0f} to {high:+.0f})"
+
+
+def _undecided(row: Row, text: str) -> str:
+    what = "prompts with answers" if text == "answers" else "prompts"
+    remedy = f"about {row['more_prompts']} more {what} should settle it"
+    if row["more_prompts"] is None:
+        remedy = f"try 20 more {what}"
+    return (
+        f"There are too few prompts to tell whether {flags(row)} ({row['speedup']:.2f}×) keeps the"
+        f" limit: {remedy}."
+    )
+
+
+def _accuracy(summary: Summary) -> list[str]:
+    best, trials = summary["recommended"], summary["trials"]
+    if "accuracy" not in best:
+        return []
+    text = f"It got {best['accuracy']:.0%} of {trials['prompts']:,} answers right"
+    if trials["more_prompts"] is not None:
+        text += f", a change of {_points(best)} points from the stored weights"
+    sentences = [text + "."]
+    if trials["more_prompts"]:
+        sentences.append(
+            f"To know that change within ±{100 * GOAL:g} points, give about"
+            f" {trials['more_prompts']:,} more prompts with answers."
         )
-    if (boosting := summary["boosting"]) is not None:
-        text += (
-            f" The target's boosting edge is {boosting['target_edge']:.3f}, and the draft's after"
-            f" it {boosting['draft_edge']:.3f}."
-        )
-    return text
+    if best["cut_short"]:
+        sentences.append(f"{best['cut_short']:,} answers were cut short by --max-new-tokens.")
+    return sentences
