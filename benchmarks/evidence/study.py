@@ -1,138 +1,108 @@
-"""One task's study: train a head, match the static ensemble to it, answer the items, and time."""
+"""Steps whose results are kept in files, so that a run goes on from where it stopped."""
 
 import argparse
-import io
+import gc
 import json
-import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
-from copy import copy
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from benchmarks.evidence.remembering import Remembering, remembering
+from benchmarks.commands import as_json
 from benchmarks.evidence.tables import Answers
-from benchmarks.evidence.tasks import IS_RIGHT, Task
-from mentored import MentoredError, cli
+from benchmarks.evidence.tasks import IS_RIGHT, Item, Task
+from mentored import MentoredError, Result
 from mentored.files.atomic import make_folder, write_text
 from mentored.gpu_impl.engine import Engine, MethodConfig, Pair
+from mentored.measure.paired import answer_each
 
-BUDGETS = ("odds=2", "odds=8", "kl=0.1")
-NAMES = ("target alone", "draft alone", "lossless", *BUDGETS, "ensemble", "head", "smc")
 _TEMPERATURE = 0.7
-_TIMED_TOKENS = 48
+
+
+class UnfinishedError(Exception):
+    """There is no time left for a step that has no result yet."""
+
+
+class Setting(NamedTuple):
+    draft: str
+    method: dict[str, Any]  # for `MethodConfig.parse`; the rest is as shipped
+    dtype: str | None = None
 
 
 class Study:
-    """Every step's result is kept in a file, so a run goes on from where it stopped."""
-
     def __init__(self, args: argparse.Namespace, task: Task) -> None:
-        self._args, self._task = args, task
+        self.args, self.is_unfinished, self._task = args, False, task
         self._folder = make_folder(Path(args.output, task.name))
-        self._head = f"diversed={args.head or self._folder / 'head'}"
-        self._most = args.max_new_tokens or task.max_new_tokens
+        self._deadline = monotonic() + 3600 * args.hours
+        most = args.max_new_tokens or task.max_new_tokens
+        self._given = {"max_new_tokens": most, "temperature": _TEMPERATURE, "seed": 0}
+        self._tuning = min(args.tune_prompts, len(task.tuning) // 2)
 
-    @cached_property
-    def tuned(self) -> dict[str, Any]:
-        args, items = self._args, self._task.tuning
-        flags = ["--target", args.target, "--draft", args.draft, "--dtype", args.dtype]
-        flags += ["--max-new-tokens", self._most, "--temperature", _TEMPERATURE]
-        flags += ["--batch-size", args.batch_size, "--input"]
-        paths = self._folder / "tune.jsonl", self._folder / "train.jsonl"
-        count = min(args.tune_prompts, len(items) // 2)
-        for path, part in zip(paths, (items[:count], items[count:]), strict=True):
-            write_text(path, "".join(json.dumps(item._asdict()) + "\n" for item in part))
-        if not args.head:
-            training = ["--output", self._folder / "head", "--resume", "--reward", "number"]
-            training += ["--steps", args.steps, "--held-out", 0]
-            self._command("train", *flags, paths[1], *training)
-        return self._command("tune", *flags, paths[0], "--rule", self._head)
+    def answers(self, part: str, settings: Mapping[str, Setting], items: int) -> dict[str, Answers]:
+        """Those of the first `items` that every setting has answered.
 
-    @cached_property
-    def static_rule(self) -> str:
-        """The ensemble of the head's acceptance on the tuning items. That is linear in w."""
-        overlaps = {row["rule"]: row["overlap"] for row in self.tuned["rows"]}
-        head, least = overlaps[self._head], overlaps["lossless"]
-        return f"ensemble={max(0, head - least) / (1 - least):.3f}"
+        The settings take turns, in an order that rotates, so a slowing machine favours none.
+        """
+        found: dict[str, Answers] = {name: [] for name in settings}
+        names, items = list(settings), min(items, len(self._task.test))
+        with suppress(UnfinishedError):
+            for turn, first in enumerate(range(0, items, self.args.block)):
+                block, lead = range(first, min(first + self.args.block, items)), turn % len(names)
+                for name in names[lead:] + names[:lead]:
+                    found[name] += self._block(part, name, settings[name], block)
+        done = min(map(len, found.values()))
+        return {name: answers[:done] for name, answers in found.items()}
 
-    def answers(self, names: list[str]) -> dict[str, Answers]:
-        """Batch by batch, every configuration answers the same items with the same seeds."""
-        size, items = self._args.batch_size, min(self._args.items, len(self._task.test))
-        found: dict[str, Answers] = {name: [] for name in names}
-        for first in tqdm(range(0, items, size), desc="Batches", disable=None):
-            batch = range(first, min(first + size, items))
-            for name in names:
-                found[name] += self._generated(name, batch, timed=False)
-            for runner in self._remembering[1] if "_remembering" in vars(self) else ():
-                runner.forget()
-        return found
+    def tuned(self, stem: str, *rules: str) -> Any:
+        flags = self._flags("tune", self._task.tuning[: self._tuning])
+        flags += ["--dtype", "auto", "--only-draft", "--trial-prompts", 0]
+        return self._command(stem, "tune", *flags, *(x for r in rules for x in ("--rule", r)))
 
-    def timings(self) -> dict[str, Answers]:
-        """One item at a time, in an order that rotates, and with nothing remembered."""
-        found: dict[str, Answers] = {name: [] for name in NAMES}
-        items = min(self._args.timed, len(self._task.test))
-        for index in tqdm(range(items), desc="Timing", disable=None):
-            turn = 2 * index % len(NAMES)
-            for name in NAMES[turn:] + NAMES[:turn]:
-                found[name] += self._generated(name, range(index, index + 1), timed=True)
-        return found
+    def trained_head(self) -> str:
+        """Its rule."""
+        flags = self._flags("train", self._task.tuning[self._tuning :])
+        flags += ["--output", self._folder / "head", "--resume", "--reward", "number"]
+        self._command("train", "train", *flags, "--steps", self.args.steps, "--held-out", 0)
+        return f"diversed={self._folder / 'head'}"
 
-    @cached_property
-    def _pair(self) -> Pair:
-        return Pair(self._args.target, self._args.draft, dtype=self._args.dtype)
+    def _flags(self, stem: str, items: list[Item]) -> list[object]:
+        path = self._folder / f"{stem}.jsonl"
+        write_text(path, "".join(json.dumps(item._asdict()) + "\n" for item in items))
+        flags = {"target": self.args.target, "draft": self.args.draft, "input": path, **self._given}
+        return [x for name, value in flags.items() for x in ("--" + name.replace("_", "-"), value)]
 
-    @cached_property
-    def _remembering(self) -> tuple[Pair, list[Remembering]]:
-        return remembering(self._pair)
+    def _command(self, stem: str, *arguments: object) -> Any:
+        inputs = [*map(str, arguments), self._task.tuning[: self._tuning]]
+        return self._kept(stem, inputs, partial(as_json, *arguments))
 
-    def _choice(self, name: str) -> dict[str, Any]:
-        if name.endswith("alone"):
-            return {"method": "plain"}
-        # Never "auto": in a batch on a CPU it drafts nothing, and then no rule has any effect.
-        drafting = {"draft_length": self._args.draft_length}
-        if name == "smc":
-            return drafting | {"method": "smc", "particles": self._args.particles}
-        rules = {"head": self._head, "ensemble": self.static_rule}
-        return drafting | {"rule": rules.get(name, name)}
+    def _block(self, part: str, name: str, setting: Setting, block: range) -> Answers:
+        items = [self._task.test[index] for index in block]
 
-    def _generated(self, name: str, batch: range, timed: bool) -> Answers:
-        args, choice = self._args, self._choice(name)
-        items = [self._task.test[index] for index in batch]
-        most = min(self._most, _TIMED_TOKENS) if timed else self._most
-        given = {"max_new_tokens": most, "temperature": _TEMPERATURE, "seed": 0, "drift": not timed}
+        def answer() -> Answers:
+            gc.collect()  # the last setting's weights
+            pair = Pair(self.args.target, setting.draft, dtype=setting.dtype)
+            with closing(Engine(pair, MethodConfig.parse(**setting.method))) as engine:
+                # The worked examples are read once, as a server would, and are not timed.
+                warm_up = engine.settings(self._given | {"max_new_tokens": 4})
+                engine.complete([engine.prepare(self._task.tuning[0].messages, warm_up)])
+                prompts = zip(block, (item.messages for item in items), strict=True)
+                results = answer_each(engine, self._given, prompts)
+                shown = tqdm(results, f"{name}, from item {block.start}", len(block), disable=None)
+                return [_record(r, item.answer) for r, item in zip(shown, items, strict=True)]
 
-        def generate() -> Answers:
-            pair = self._pair if timed else self._remembering[0]
-            if name == "draft alone":
-                pair, draft = copy(pair), pair.draft_runner()
-                pair.target_runner = lambda: draft
-            engine = Engine(pair, MethodConfig.parse(**choice))
-            prepare = partial(engine.prepare, settings=engine.settings(given))
-            waiting = [prepare(self._task.test[index].messages, index=index) for index in batch]
-            results = engine.complete(waiting, len(batch))
-            return [_record(r, item.answer) for r, item in zip(results, items, strict=True)]
-
-        inputs = [args.target, args.draft, args.dtype, choice, given, items]
-        stem = f"{'timed' if timed else 'answers'}/{name}.{batch.start}-{batch.stop}"
-        return self._kept(stem.replace(" ", "-"), inputs, generate)
-
-    def _command(self, *arguments: object) -> dict[str, Any]:
-        words = [*map(str, arguments), "--json"]
-
-        def run() -> Any:
-            with redirect_stdout(io.StringIO()) as output:
-                if status := cli.main(words):
-                    sys.exit(status)
-            return json.loads(output.getvalue())
-
-        return self._kept(words[0], words, run)
+        stem = f"{part}/{name.replace(',', '').replace(' ', '-')}.{block.start}-{block.stop}"
+        return self._kept(stem, [self.args.target, setting, self._given, items], answer)
 
     def _kept(self, stem: str, inputs: object, compute: Callable[[], Any]) -> Any:
         path = self._folder / f"{stem}.json"
         if not path.exists():
+            if monotonic() >= self._deadline:
+                self.is_unfinished = True
+                raise UnfinishedError
             make_folder(path.parent)
             write_text(path, json.dumps({"version": 1, "inputs": inputs, "result": compute()}))
         kept = json.loads(path.read_text())
@@ -141,12 +111,12 @@ class Study:
         return kept["result"]
 
 
-def _record(result: Any, answer: str) -> dict[str, Any]:
-    origins, stats = [token.origin for token in result.tokens], result.stats
+def _record(result: Result, answer: str) -> dict[str, Any]:
+    origins = [token.origin for token in result.tokens]
     return {
         "text": result.text,
-        "right": int(IS_RIGHT(result.text, answer)),
+        "right": bool(IS_RIGHT(result.text, answer)),
         "tokens": len(origins),
         **{origin: origins.count(origin) for origin in ("drafted", "corrected")},
-        **{name: getattr(stats, name) for name in ("rounds", "seconds", "kl", "kl_bound")},
+        **{name: getattr(result.stats, name) for name in ("seconds", "prompt_seconds")},
     }

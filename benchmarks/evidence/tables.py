@@ -1,46 +1,32 @@
-"""Answers and timings as Markdown tables, with 95% intervals."""
+"""Answers and `tune`'s results as Markdown tables, with 95% intervals."""
 
-import math
 from statistics import fmean
 from typing import Any
 
-from scipy.stats import binomtest, norm
-
+from mentored.measure.accuracy import accuracy_fields
 from mentored.measure.intervals import Ratios
+from mentored.measure.tuning import words
 
 Answers = list[dict[str, Any]]
 
-BASELINE = "lossless"  # it has the target's law, and shares its random numbers with the budgets
-SPEED_BASELINE = "target alone"
 
-
-def paired_interval(gained: int, lost: int, items: int) -> tuple[float, float]:
-    """For a change in accuracy (Agresti and Min, 2005). It is not empty when no answer changes."""
-    gains, losses, total = gained + 0.5, lost + 0.5, items + 2
-    margin = norm.ppf(0.975) * math.sqrt(gains + losses - (gains - losses) ** 2 / total) / total
-    centre = (gains - losses) / total
-    return max(-1, centre - margin), min(1, centre + margin)
-
-
-def print_accuracy(title: str, answers: dict[str, Answers], timed: dict[str, Answers]) -> None:
-    header = ["", "right, %", f"against `{BASELINE}`", "gained, lost", "same text", "acceptance"]
-    header += ["KL an answer", "tokens a round", "tokens/s", "over the target"]
+def print_accuracy(title: str, answers: dict[str, Answers]) -> None:
+    """Every setting against the first."""
+    name, baseline = next(iter(answers.items()))
+    if not baseline:
+        return
+    header = ["", "right, %", f"change from `{name}`", "gained, lost", "same text", "acceptance"]
+    header += ["tokens an answer", "seconds an answer", "tokens/s", f"speed over `{name}`"]
     rows = [
-        [
-            name,
-            *_accuracy(own, answers[BASELINE]),
-            *_drafting(own),
-            *_speed(timed[name], timed[SPEED_BASELINE]),
-        ]
+        [name, *_accuracy(own, baseline), _acceptance(own), *_speed(own, baseline)]
         for name, own in answers.items()
     ]
-    length = fmean(answer["tokens"] for answer in answers[BASELINE])
-    _print(f"{title}: {len(answers[BASELINE])} items, {length:.0f} tokens an answer", header, rows)
+    _print(f"{title}: {len(baseline)} items", header, rows)
 
 
-def print_equal_kl(title: str, tuned: dict[str, Any]) -> None:
+def print_equal_kl(tuned: dict[str, Any]) -> None:
     _print(
-        f"{title}: acceptance at equal mean KL, from {tuned['tokens']} tokens",
+        f"Acceptance at equal mean KL, from {tuned['tokens']} tokens",
         ["rule", *(f"KL {kl}" for kl in tuned["equal_kl"][0]["kl"])],
         [
             [row["family"], *("" if x is None else f"{x:.3f}" for x in row["overlap"])]
@@ -49,49 +35,55 @@ def print_equal_kl(title: str, tuned: dict[str, Any]) -> None:
     )
 
 
+def print_log_loss(tuned: dict[str, Any]) -> None:
+    by_rule = {row["rule"]: row for row in tuned["rows"]}
+    rows = [
+        [
+            row["rule"],
+            *(f"{row[name]:.2f}" for name in ("edge", "edge_needed", "loss_ratio")),
+            words.estimate(by_rule[row["rule"]], "nll_change", "+.1%"),
+        ]
+        for row in (tuned["boosting"] or {"rules": []})["rules"]
+    ]
+    header = ["rule", "γ", "γ needed", "mean odds against, over the target's", "change in log-loss"]
+    _print(words.verdict(tuned), header, rows)
+
+
 def _accuracy(answers: Answers, baseline: Answers) -> list[str]:
-    items = len(answers)
-    right = binomtest(sum(answer["right"] for answer in answers), items)
-    low, high = right.proportion_ci(method="wilson")
-    cells = [f"{100 * right.statistic:.1f} ({100 * low:.0f} to {100 * high:.0f})"]
+    found = accuracy_fields(*([answer["right"] for answer in each] for each in (answers, baseline)))
+
+    def points(name: str, style: str) -> str:
+        value, low, high = (100 * x for x in (found[name], *found[f"{name}_interval"]))
+        return f"{value:{style}} ({low:{style}} to {high:{style}})"
+
     if answers is baseline:
-        return [*cells, "", "", ""]
-    pairs = list(zip(answers, baseline, strict=True))
-    changes = [ours["right"] - theirs["right"] for ours, theirs in pairs]
-    gained, lost = changes.count(1), changes.count(-1)
-    low, high = paired_interval(gained, lost, items)
-    return [
-        *cells,
-        f"{100 * fmean(changes):+.1f} ({100 * low:+.1f} to {100 * high:+.1f})",
-        f"{gained}, {lost}",
-        f"{fmean(ours['text'] == theirs['text'] for ours, theirs in pairs):.0%}",
-    ]
+        return [points("accuracy", ".1f"), "", "", ""]
+    same = fmean(a["text"] == b["text"] for a, b in zip(answers, baseline, strict=True))
+    changed = f"{found['gained']}, {found['lost']}"
+    return [points("accuracy", ".1f"), points("accuracy_change", "+.1f"), changed, f"{same:.0%}"]
 
 
-def _drafting(answers: Answers) -> list[str]:
-    tokens, rounds, drafted, corrected = (
-        sum(answer[name] for answer in answers)
-        for name in ("tokens", "rounds", "drafted", "corrected")
-    )
-    drifts = [answer["kl"] * answer["tokens"] for answer in answers if answer["kl"] is not None]
-    return [
-        f"{drafted / (drafted + corrected):.3f}" if corrected else "",
-        f"{fmean(drifts):.2f}" if drifts else "",
-        f"{tokens / rounds:.2f}",
-    ]
+def _acceptance(answers: Answers) -> str:
+    drafted, corrected = _total(answers, "drafted"), _total(answers, "corrected")
+    return f"{drafted / (drafted + corrected):.3f}" if corrected else ""
 
 
-def _speed(timed: Answers, baseline: Answers) -> list[str]:
-    """The geometric means over items of the speed, and of its ratio to the baseline's."""
-    logs = [[math.log(a["tokens"] / a["seconds"]) for a in each] for each in (timed, baseline)]
+def _speed(answers: Answers, baseline: Answers) -> list[str]:
+    tokens, seconds = _total(answers, "tokens"), _total(answers, "seconds")
+    whole = (seconds + _total(answers, "prompt_seconds")) / len(answers)
+    cells = [f"{tokens / len(answers):.0f}", f"{whole:.2f}", f"{tokens / seconds:.1f}"]
+    if answers is baseline:
+        return [*cells, ""]
+    # The time that each answer would have taken at the baseline's pace on that item, over its own.
     gain = Ratios()
-    for ours, theirs in zip(*logs, strict=True):
-        gain.add(ours - theirs)
-    mean, interval = gain.estimate()
-    ratio = f"{math.exp(mean or 0):.2f}×"
-    if interval is not None:
-        ratio += " ({:.2f} to {:.2f})".format(*map(math.exp, interval))
-    return [f"{math.exp(fmean(logs[0])):.1f}", "" if timed is baseline else ratio]
+    for ours, theirs in zip(answers, baseline, strict=True):
+        gain.add(ours["tokens"] * theirs["seconds"] / theirs["tokens"], ours["seconds"])
+    ratio, interval = gain.estimate()
+    return [*cells, f"{ratio:.2f}×" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")]
+
+
+def _total(answers: Answers, name: str) -> float:
+    return sum(answer[name] for answer in answers)
 
 
 def _print(title: str, header: list[str], rows: list[list[str]]) -> None:
