@@ -1,6 +1,6 @@
 """The engine: all that the commands, the server, training and the benchmarks use of `gpu_impl`."""
 
-from mentored.gpu_impl.backends.graphs import wait_for
+from mentored.gpu_impl.backends.graphs import EAGER, wait_for
 from mentored.gpu_impl.backends.memory import memory_errors
 from mentored.gpu_impl.drafters.lookup import LookupDrafter
 from mentored.gpu_impl.engine.engine import DEFAULT_BATCH_SIZE, Engine
@@ -30,6 +30,7 @@ from mentored.gpu_impl.verification.rules.divergences import kl
 
 __all__ = [
     "DEFAULT_BATCH_SIZE",
+    "EAGER",
     "HEAD_DESCRIPTION",
     "HEAD_WEIGHTS",
     "LOOKUP",

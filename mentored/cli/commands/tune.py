@@ -84,7 +84,7 @@ def _plan(args: argparse.Namespace, own: list[Rule], given: dict[str, object]) -
     target, draft = decoding.model_names(args)
 
     def open_pair(dtype: str | None, draft: str) -> "Pair":
-        return Pair(target, draft, None, args.device, dtype, args.compile)
+        return Pair(target, draft, device=args.device, dtype=dtype)
 
     def warn(message: str) -> None:
         tqdm.write(printable(message), sys.stderr)
