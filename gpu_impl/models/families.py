@@ -94,12 +94,11 @@ FAMILIES = {
         scales_embedding=True,
     ),
 }
-ENABLED = {"llama", "mistral", "qwen2", "qwen3"}
 
 
 def is_supported(config: Any, names: set[str]) -> bool:
     """Whether the configuration, and exactly these weights, are what the tuned runners compute."""
-    if config.model_type not in ENABLED or not is_tuned_design(config):
+    if not is_tuned_design(config):
         return False
     extra = {name for name in names if name.endswith("rotary_emb.inv_freq")}
     has_head = HEAD in names or config.tie_word_embeddings

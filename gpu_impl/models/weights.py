@@ -43,9 +43,6 @@ class ModelWeights:
         self._family, self._projections = FAMILIES[config.model_type], projections(config)
         self.shape = architecture_of(config)
         self.tied = HEAD not in tensors
-        self.context = self.shape.context
-        self.frequencies = torch.tensor(self.shape.rotaries[0].frequencies, dtype=torch.float32)
-        self.rotary_scale = self.shape.rotaries[0].scale
 
     def embedding(self) -> Weight:
         return self._read(EMBEDDING)
@@ -62,9 +59,6 @@ class ModelWeights:
             for norm, module in self._family.norms.items()
         }
         return Norms(**gains)
-
-    def norms(self, layer: int) -> list[Tensor]:
-        return [norm for norm in self.layer_norms(layer) if norm is not None]
 
     def qkv(self, layer: int) -> Projection:
         """Three parts: the queries', the keys' and the values'."""

@@ -66,8 +66,7 @@ def test_attention_over_ragged_rows(heads, kv_heads, size, window, cap, dtype, d
     ],
 )
 @torch.inference_mode()
-def test_logits_are_transformers(family, options, device, monkeypatch):
-    monkeypatch.setattr("mentored.gpu_impl.models.families.ENABLED", {family}, raising=False)
+def test_logits_are_transformers(family, options, device):
     sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4}
     model, ids = tiny(family, 30, **sizes, **options), [3, 1, 4, 1, 5, 9, 2]
     runner = Pair(model, None, device=device).target_runner()

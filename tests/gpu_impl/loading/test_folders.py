@@ -78,7 +78,7 @@ def multimodal(kind, family, vision=VISION, **options):
 @pytest.mark.parametrize(
     ("kind", "family", "options", "is_tuned"),
     [
-        ("gemma3", "gemma3_text", {"mm_tokens_per_image": 4}, False),
+        ("gemma3", "gemma3_text", {"mm_tokens_per_image": 4}, True),
         ("mistral3", "mistral", {"tie_word_embeddings": False}, True),
         ("llava", "llama", {}, True),
         ("idefics3", "llama", {"pad_token_id": None}, True),
