@@ -84,7 +84,7 @@ class _Program:
 
     def __init__(self, draft: object, target: object, name: object, beyond_support: bool) -> None:
         self.draft, self.target = pair(draft, target)
-        definition = getattr(name, "definition", name)  # of a reference.Generator
+        definition: Any = getattr(name, "definition", name)  # of a reference.Generator
         self.name = None if callable(definition) else parse_divergence(definition)
         inside, outside = np.flatnonzero(self.target), np.flatnonzero(self.target == 0)
         q = self.target[inside]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from mentored.proofs_checks.claim import OURS, Evidence, Topic, Trial
 from mentored.proofs_checks.claims.helpers.definitions import (
+    ODDS,
     SHARES,
     Law,
     excess,
@@ -17,7 +18,6 @@ from mentored.proofs_checks.claims.helpers.definitions import (
     mass,
     overlap,
 )
-from mentored.proofs_checks.claims.odds import ODDS
 from mentored.proofs_checks.claims.sequences import Run, Text, runs
 from mentored.proofs_checks.strategies import Pair, pairs, rules
 from mentored.reference import Curve, mentor, saguaro, sequence_law

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mentored.proofs_checks.claims.helpers.definitions import EXAMPLE, HALF, SHARES, law, overlap
 from mentored.proofs_checks.claims.helpers.rivals import Contest, contests
 from mentored.proofs_checks.proofs.clamp import BAND, BAND_HOLDS_TARGET, CLAMP, EXISTENCE, clamp_at
-from mentored.proofs_checks.proofs.proof import Hence, Induction, Proof
+from mentored.proofs_checks.proofs.proof import Hence, Induction, Proof, Step
 from mentored.proofs_checks.proofs.verification import named
 from mentored.proofs_checks.strategies import pairs
 from mentored.reference import Curve, Generator, Solution
@@ -27,7 +27,7 @@ _CONVEXITY = [
     "q == 0 or tangent(l, c) and tangent(c, l) and tangent(u, c) and tangent(c, u)",
     "q == 0 or tangent(c, ρ / q)",
 ]
-_ONE_TOKEN = [
+_ONE_TOKEN: list[Step] = [
     BAND_HOLDS_TARGET,
     "g(l) <= g(u)",
     "q == 0 or l <= c <= u",

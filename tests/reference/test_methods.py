@@ -9,6 +9,7 @@ import pytest
 
 from mentored.reference import diversed, saguaro, smc, speculation
 from mentored.reference.positions import Positions
+from mentored.reference.swarm import Particle, State
 from tests.reference.cases import law
 from tests.reference.test_smc import draft, target
 
@@ -70,6 +71,14 @@ def test_many_particles_are_counted_where_their_order_cannot_matter(options):
     count = 20
     expected = sum(F(math.comb(count, k) * 3 * k, 2**count * (2 * k + count)) for k in range(21))
     assert smc.sequence_law(draft, target, count, 1, 1, **options)[0,] == expected
+
+
+def test_systematic_resampling_sees_the_particles_in_every_order():
+    """From four particles up, who stands beside whom changes the law of the ancestors."""
+    system = smc._system(draft, target, 4, 1, 1, None, 1, 1, False, "systematic")
+    start = State((Particle((), F(1)),) * 4, F(1))
+    texts = {tuple(text for text, _ in after.particles) for after, _ in system.round(start)}
+    assert texts == set(product([(0,), (1,)], repeat=4))
 
 
 def played_out(threshold, resampling):
