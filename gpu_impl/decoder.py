@@ -63,7 +63,7 @@ class Decoder:
         config = MethodConfig.parse(method, rule, draft_length, **options)
         if not isinstance(compile, bool):
             raise MentoredError(f"compile must be True or False, not {shown(compile)}")
-        pair = Pair(target, None if method == "plain" else draft, tokenizer, device, dtype, compile)
+        pair = Pair(target, None if method == "plain" else draft, tokenizer, device, dtype)
         self._engine = Engine(pair, config)
 
     @property

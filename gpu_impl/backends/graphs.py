@@ -35,7 +35,7 @@ class Execution:
     graphs: "Graphs | None" = None
 
     @classmethod
-    def on(cls, device: torch.device, compile: bool = False) -> "Execution":
+    def on(cls, device: torch.device) -> "Execution":
         return cls(is_static(device), Graphs(device) if can_capture(device) else None)
 
 
@@ -85,8 +85,10 @@ def can_capture(device: torch.device) -> bool:
 
 def wait_for(device: torch.device) -> None:
     """Until the work that is queued on it is done."""
-    if device.type != "cpu":
-        torch.accelerator.current_stream(device).synchronize()
+    if device.type == "cuda":  # waiting for every stream would ruin another thread's capture
+        torch.cuda.current_stream(device).synchronize()
+    elif device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 def free_cached_memory() -> None:

@@ -30,12 +30,11 @@ class Pair:
         tokenizer: Any = None,
         device: object = None,
         dtype: object = None,
-        compile: bool = False,
     ) -> None:
         self.dtype = parse_dtype(dtype)
         self.target = Source(target, "target")
         self.device = choose_device(device, self.target)
-        self.execution = Execution.on(self.device, compile)
+        self.execution = Execution.on(self.device)
         self._choose_draft(draft)
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(tokenizer)
@@ -98,5 +97,5 @@ class Pair:
         key = source, dtype
         if key not in self._runners:
             with torch.inference_mode():
-                self._runners[key] = load_runner(source, self.device, dtype, self.execution)
+                self._runners[key] = load_runner(source, self.device, dtype)
         return self._runners[key]

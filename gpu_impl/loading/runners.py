@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from mentored.gpu_impl.backends.graphs import Execution
 from mentored.gpu_impl.backends.memory import memory_errors
 from mentored.gpu_impl.loading.checkpoint import Checkpoint
 from mentored.gpu_impl.loading.multimodal import text_checkpoint, text_config
@@ -23,9 +22,7 @@ from mentored.gpu_impl.models.weights import ModelWeights
 from mentored.spec.errors import MentoredError
 
 
-def load_runner(
-    source: Source, device: torch.device, dtype: torch.dtype | None, execution: Execution
-) -> Runner[Any]:
+def load_runner(source: Source, device: torch.device, dtype: torch.dtype | None) -> Runner[Any]:
     """A tuned runner where one fully supports the model, else one that calls transformers."""
     model = source.loaded
     if model is None:
@@ -42,7 +39,7 @@ def load_runner(
         fits = model is not None or _fits(source, checkpoint, packer, dtype)
         is_stock = families.names_its_class(config) if model is None else _is_stock(model)
         if fits and is_stock and families.is_supported(config, set(checkpoint)):
-            return _tuned_runner(ModelWeights(config, checkpoint), packer, execution, source.role)
+            return _tuned_runner(ModelWeights(config, checkpoint), packer, source.role)
         if model is None:
             model = load_transformers(source, dtype or checkpoint.dtype, device if fits else "auto")
         kind = RecurrentRunner if is_recurrent(model.config) else GeneralRunner
@@ -58,9 +55,7 @@ def load_transformers(source: Source, dtype: torch.dtype | None, device: torch.d
         )
 
 
-def _tuned_runner(
-    weights: ModelWeights, packer: Packer, execution: Execution, role: str
-) -> Runner[Any]:
+def _tuned_runner(weights: ModelWeights, packer: Packer, role: str) -> Runner[Any]:
     with tqdm(
         desc=f"Loading the {role}",
         total=len(weights.shape.windows),
@@ -71,7 +66,7 @@ def _tuned_runner(
     ) as bar:
         if packer.native is not None:
             return NativeRunner(weights, packer, bar.update)
-        return TorchRunner(weights, packer, bar.update, execution)
+        return TorchRunner(weights, packer, bar.update)
 
 
 def _fits(source: Source, weights: Checkpoint, packer: Packer, dtype: torch.dtype | None) -> bool:

@@ -19,11 +19,7 @@ _LAYER_SECONDS = {"cpu": 3e-4, "cuda": 2.5e-5, "mps": 4e-4}
 
 class TorchRunner(SlotRunner):
     def __init__(
-        self,
-        weights: ModelWeights,
-        packer: Packer,
-        progress: Callable[[], object],
-        execution: object,
+        self, weights: ModelWeights, packer: Packer, progress: Callable[[], object]
     ) -> None:
         super().__init__()
         shape, device, layers = weights.shape, packer.device, len(weights.shape.windows)

@@ -31,7 +31,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         help="float32, bfloat16, float16, int8 or int4 (default: as precise as the stored weights)",
     )
-    models.add_argument("--compile", action="store_true", help="use torch.compile on a GPU")
+    models.add_argument(
+        "--compile", action="store_true", help="has no effect: a GPU's kernels are fused"
+    )
 
 
 def add_rule_arguments(parser: argparse.ArgumentParser) -> None:
@@ -97,7 +99,7 @@ def load_pair(args: argparse.Namespace, drafts: bool = True) -> "Pair":
     target, draft = model_names(args)
     from mentored.gpu_impl.engine import Pair
 
-    pair = Pair(target, draft if drafts else None, None, args.device, args.dtype, args.compile)
+    pair = Pair(target, draft if drafts else None, None, args.device, args.dtype)
     if drafts and args.target is not None and args.draft is None:
         may_gain = pair.device.type == "cpu" and args.dtype != "int4"
         hint = " Try --draft self, a 4-bit copy of the target." if may_gain else ""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
-from latex2mathml.converter import convert
 from markupsafe import Markup
 
 import mentored
@@ -56,6 +55,8 @@ def prose(text: str) -> Markup:
 def _typeset(span: str) -> Markup:
     if span.startswith("`"):
         return Markup("<code>{}</code>").format(span.strip("`"))
+    from latex2mathml.converter import convert  # an audit in a terminal must run without it
+
     display = "block" if span.startswith("$$") else "inline"
     mathml = convert(span.strip("$"), display=display)
     for pattern, replacement in _SPACING:

@@ -37,7 +37,7 @@ def take(path, monkeypatch):
         monkeypatch.setenv("MENTORED_KERNELS", kernel)
         assert choose_kernel(torch.device("cpu")) == kernel
     if path == "static":
-        monkeypatch.setattr(Execution, "on", lambda device, compile: Execution(static=True))
+        monkeypatch.setattr(Execution, "on", lambda device: Execution(static=True))
     if path == "general":
         monkeypatch.setattr(families, "is_supported", lambda config, names: False)
     return "cuda" if path == "cuda" else "cpu"

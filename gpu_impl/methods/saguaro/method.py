@@ -115,7 +115,7 @@ class WorkerDrafter(Drafter):
 
         def exchange(link: Link) -> None:
             link.say(message)
-            link.receive(reply)
+            reply.receive(link)
 
         try:
             self._link_thread.ask(exchange, self._patience)

@@ -31,12 +31,7 @@ class WorkerProcess:
     """A fresh interpreter, so that notebooks and scripts with no main guard work."""
 
     def __init__(
-        self,
-        draft: Source,
-        device: torch.device,
-        dtype: torch.dtype | None,
-        threads: int,
-        compile: bool,
+        self, draft: Source, device: torch.device, dtype: torch.dtype | None, threads: int
     ) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="mentored-"))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the process
@@ -51,7 +46,6 @@ class WorkerProcess:
                 "device": str(device),
                 "dtype": dtype and str(dtype),
                 "threads": threads,
-                "compile": compile,
             }
             (self._folder / SETUP).write_text(json.dumps(setup), "utf-8")
             self._started.append(self._start())

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from mentored.gpu_impl.drafters.drafter import Proposal
+from mentored.gpu_impl.methods.saguaro.link import Link
 
-VERSION = 2
+VERSION = 3
 TARGET_RANK, WORKER_RANK = 0, 1
+_SPARSE_SHARE = 1 / 3  # an entry with its place takes three times the bytes
 
 
 @dataclass(frozen=True)
@@ -47,31 +49,50 @@ class DraftOrigin(IntEnum):
 class Reply(NamedTuple):
     """For B texts, on the CPU."""
 
-    header: Tensor  # [B, 3]: source, count of drafts, whether the draft's logits were NaN
+    header: Tensor  # [B, 4]: source, count of drafts, whether the logits were NaN, len(values)
     tokens: Tensor  # [B, K]
-    laws: Tensor  # [B, K, V]; uniform wherever the model drafted nothing
     hidden: Tensor  # [B, K, H], with H = 0 unless it is wanted
+    # By row, the laws [count, V], flattened. Truncated ones are only the entries at `places`, and
+    # a row that the model did not draft has none.
+    values: list[Tensor]
+    places: list[Tensor]
+    vocabulary: int
 
     @classmethod
     def blank(cls, rows: int, terms: Terms, hidden_size: int) -> "Reply":
         size = rows, terms.length
         return cls(
-            torch.zeros(rows, 3, dtype=torch.long, device="cpu"),
+            torch.zeros(rows, 4, dtype=torch.long, device="cpu"),
             torch.zeros(size, dtype=torch.long, device="cpu"),
-            torch.full(
-                (*size, terms.vocabulary), 1 / terms.vocabulary, dtype=torch.float32, device="cpu"
-            ),
             torch.zeros(*size, hidden_size * terms.hidden, dtype=torch.float32, device="cpu"),
+            [torch.empty(0, dtype=torch.float32, device="cpu")] * rows,
+            [torch.empty(0, dtype=torch.long, device="cpu")] * rows,
+            terms.vocabulary,
         )
 
     def copy(self, row: int, proposal: Proposal, place: int) -> list[int]:
         """Fill `row` from the proposal's row `place`, and return its drafts."""
         count = proposal.counts[place]
-        self.header[row, 2] = proposal.broken[place]
-        self.laws[row, :count] = proposal.laws[place, :count]
+        values = proposal.laws[place, :count].flatten()
+        if _SPARSE_SHARE * len(values) > values.count_nonzero():
+            places = values.nonzero()[:, 0]
+            values, self.places[row] = values[places], places.cpu()
+        self.values[row] = values.cpu()
+        self.header[row, 2], self.header[row, 3] = proposal.broken[place], len(values)
         if proposal.hidden is not None:
             self.hidden[row, :count] = proposal.hidden[place, :count]
         return proposal.tokens[place, :count].tolist()
+
+    def send(self, link: Link) -> None:
+        link.send((self.header, self.tokens, self.hidden, *self.values, *self.places))
+
+    def receive(self, link: Link) -> None:
+        link.receive((self.header, self.tokens, self.hidden))
+        for row, (_, count, _, entries) in enumerate(self.header.tolist()):
+            self.values[row] = self.values[row].new_empty(entries)
+            if entries < count * self.vocabulary:
+                self.places[row] = self.places[row].new_empty(entries)
+        link.receive((*self.values, *self.places))
 
     def describe(self, row: int, source: DraftOrigin, drafts: list[int]) -> None:
         self.header[row, :2] = torch.tensor((source, len(drafts)))
@@ -85,7 +106,15 @@ class Reply(NamedTuple):
         counts = self.header[:, 1].tolist()
         if not any(counts):
             return None
-        tokens, laws, hidden = (part[:, : max(counts)].contiguous().to(device) for part in self[1:])
+        width = max(counts)
+        tokens, hidden = (x[:, :width].contiguous().to(device) for x in (self.tokens, self.hidden))
+        size = len(counts), width, self.vocabulary
+        laws = torch.full(size, 1 / self.vocabulary, dtype=torch.float32, device=device)
+        for own, count, values, places in zip(laws, counts, self.values, self.places, strict=True):
+            if len(places):
+                own[:count].zero_().view(-1)[places.to(device)] = values.to(device)
+            elif len(values):
+                own[:count].view(-1).copy_(values)
         # No drift is spent on random drafts.
         lossy = [
             0 if s == DraftOrigin.NOISE else n for s, n in zip(self.sources, counts, strict=True)

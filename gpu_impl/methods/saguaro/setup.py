@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from mentored.gpu_impl.backends.graphs import Execution
 from mentored.gpu_impl.loading.pair import Pair
 from mentored.gpu_impl.loading.placement import choose_device
 from mentored.gpu_impl.loading.runners import load_runner
@@ -89,7 +88,7 @@ def saguaro(pair: Pair, rule: Rule | None, draft_length: int | None, **options: 
         share = torch.get_num_threads() // (_CORES_PER_DRAFT_THREAD if pair.device == device else 1)
         threads = options["draft_threads"] or max(1, share if device.type == "cpu" else 1)
         spared = threads if pair.device.type == device.type == "cpu" else 0
-        launch = partial(WorkerProcess, pair.draft, device, dtype, threads, False)
+        launch = partial(WorkerProcess, pair.draft, device, dtype, threads)
         process = launch()
         if pair.draft.loaded is None:  # a loaded model is its owner's to change or to free
             relaunch = launch
@@ -143,7 +142,6 @@ def _serve(pair: Pair, draft: Source, auto: bool, options: dict[str, Any]) -> No
     from mentored.gpu_impl.methods.saguaro.worker import serve
 
     device, dtype = _placement(pair, auto, options["draft_device"])
-    execution = Execution.on(device, False)
     if options["draft_threads"] is not None:
         torch.set_num_threads(options["draft_threads"])
-    serve(lambda: load_runner(draft, device, dtype, execution), Link.by_torchrun, execution)
+    serve(lambda: load_runner(draft, device, dtype), Link.by_torchrun)

@@ -34,12 +34,11 @@ _RESERVED_TOKENS = 2**15  # of a GPU's cache, which doubles if it must
 
 
 @torch.inference_mode()
-def serve(
-    load: Callable[[], Runner[Any]], connect: Callable[[], Link], execution: Execution
-) -> None:
+def serve(load: Callable[[], Runner[Any]], connect: Callable[[], Link]) -> None:
     """Draft until the target's side hangs up."""
     try:
         runner = load()
+        execution = Execution.on(runner.info.device)
         _warm_up(runner, execution)
     except MentoredError as error:
         link = connect()
@@ -57,7 +56,7 @@ def serve(
         if "start" in message:
             speculator.start(**message["start"])
         if "round" in message:
-            link.send(speculator.answer(**message["round"]))
+            speculator.answer(**message["round"]).send(link)
             # Never cut short, so that what the cache holds does not depend on timing.
             speculator.prepare(message["round"]["handles"])
 
@@ -92,17 +91,16 @@ def _main(folder: Path) -> None:
     threading.Thread(target=_follow, args=(setup["parent"], folder), daemon=True).start()
     torch.set_num_threads(setup["threads"])
     device = torch.device(setup["device"])
-    execution = Execution.on(device, False)
 
     def load() -> Runner[Any]:
         draft = Source(setup["draft"], "draft")
-        return load_runner(draft, device, parse_dtype(setup["dtype"]), execution)
+        return load_runner(draft, device, parse_dtype(setup["dtype"]))
 
     def connect() -> Link:
         (folder / READY).touch()
         return Link.by_file(folder / STORE, WORKER_RANK)
 
-    serve(load, connect, execution)
+    serve(load, connect)
 
 
 if __name__ == "__main__":

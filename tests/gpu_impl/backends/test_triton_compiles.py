@@ -9,8 +9,10 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -54,7 +56,7 @@ def compile_for(architecture):
 
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: 0,
+            get_current_device=lambda: architecture,
             get_current_stream=lambda device: 0,
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
@@ -65,29 +67,31 @@ def compile_for(architecture):
         kernel = run(function, *arguments, warmup=True, **options)
         compiled[kernel.hash] = kernel
 
-    triton.JITFunction.run = only_compile
-    launch_everything()
+    with patch.object(triton.JITFunction, "run", only_compile):
+        launch_everything()
     for kernel in compiled.values():
         with tempfile.NamedTemporaryFile() as cubin:
             Path(cubin.name).write_bytes(kernel.asm["cubin"])
             command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name
             usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         found = {name: int(n) for name, n in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
-        print(json.dumps({"name": kernel.name, **found, "shared": kernel.metadata.shared}))
+        found |= {"shared": kernel.metadata.shared, "sm": kernel.metadata.target.arch}
+        print(json.dumps({"name": kernel.name, **found}))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles_with_no_spills(architecture):
+def test_every_kernel_compiles_with_no_spills():
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)}
-    command = sys.executable, __file__, str(architecture)
+    command = sys.executable, __file__
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     source = "".join(path.read_text() for path in ROOT.glob("gpu_impl/backends/triton/*.py"))
-    assert {kernel["name"] for kernel in kernels} == set(re.findall(r"(?m)^ +(_\w+)\[", source))
+    launched = re.findall(r"(?m)^ +(_\w+)\[", source)
+    assert {(k["name"], k["sm"]) for k in kernels} == set(product(launched, (80, 90)))
     assert not [k for k in kernels if k["STACK"] or k["LOCAL"] or k["shared"] > SHARED_BYTES]
 
 
 if __name__ == "__main__":
-    compile_for(int(sys.argv[1]))
+    compile_for(80)
+    compile_for(90)

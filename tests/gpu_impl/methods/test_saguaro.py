@@ -95,7 +95,8 @@ def test_verifying_against_another_law_is_caught(decoder, target, draft, rule, m
     proposal = Reply.proposal
 
     def shifted(reply, device):
-        return proposal(reply._replace(laws=reply.laws.roll(1, 1)), device)
+        true = proposal(reply, device)
+        return true and true._replace(laws=true.laws.roll(1, 1))
 
     monkeypatch.setattr(Reply, "proposal", shifted)
     assert fit(sample(decoder, PROMPT, 4, 400), law(draft, target, rule)) < FALSE_ALARM

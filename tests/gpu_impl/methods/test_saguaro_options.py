@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from mentored import Decoder, MentoredError
-from mentored.gpu_impl.backends.graphs import Execution
 from mentored.gpu_impl.engine.registry import MethodConfig
 from mentored.gpu_impl.loading.pair import Pair
 from mentored.gpu_impl.loading.runners import load_runner
@@ -34,10 +33,10 @@ EXACT = exact_model(DRAFT, PROMPT), exact_model(TARGET, PROMPT)
 
 
 class WorkerThread:
-    def __init__(self, draft, device, dtype, threads, compile):
-        self.store, execution = torch.distributed.HashStore(), Execution.on(device, compile)
-        runner = load_runner(draft, device, dtype, execution)
-        arguments = lambda: runner, lambda: Link(self.store, WORKER_RANK), execution
+    def __init__(self, draft, device, dtype, threads):
+        self.store = torch.distributed.HashStore()
+        runner = load_runner(draft, device, dtype)
+        arguments = lambda: runner, lambda: Link(self.store, WORKER_RANK)
         threading.Thread(target=serve, args=arguments, daemon=True).start()
 
     def connect(self):
