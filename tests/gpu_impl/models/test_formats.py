@@ -54,7 +54,9 @@ def test_the_default_is_within_a_kl_of_1e_6(family, stored, outlier):
     sizes = {"n_embd": 128} if family == "gpt2" else {"hidden_size": 128}
     model = tiny(family, 37, spread=0.1, **sizes)
     model.get_input_embeddings().weight.data[:, [3, 70]] *= outlier
-    ours = logits_of(model.to(stored), IDS)
+    for weight in model.parameters():  # `model.to` would round the rotary frequencies too
+        weight.data = weight.data.to(stored)
+    ours = logits_of(model, IDS)
     assert mean_kl(ours, model.float()(torch.tensor([IDS])).logits[0]) < 1e-6
 
 
