@@ -1,14 +1,20 @@
 """The audit's public functions."""
 
 from collections.abc import Callable, Collection, Iterable, Set
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mentored.files.paths import PathLike
+from mentored.proofs_checks.audit.engines.results import EngineReport
 from mentored.proofs_checks.audit.loading import Function, load, name_of, split_name
 from mentored.proofs_checks.audit.results import Report
 from mentored.proofs_checks.audit.settings import (
     ADAPTERS,
     DEFAULT_SAMPLES,
     DEFAULT_TIMEOUT,
+    DEFAULT_TOKENS,
+    SAMPLING_SCHEMES,
     VERIFICATIONS,
     Settings,
 )
@@ -18,6 +24,8 @@ from mentored.spec.rules import Rule, parse_rule
 
 if TYPE_CHECKING:
     from mentored.proofs_checks.audit.adapters import Verifier
+
+Progress = Callable[[list[Any]], Iterable[Any]]
 
 
 def audit_verifier(
@@ -31,41 +39,92 @@ def audit_verifier(
     device: str = "cpu",
     timeout: float = DEFAULT_TIMEOUT,
     skip: Collection[str] = (),
-    progress: Callable[[list[Any]], Iterable[Any]] = iter,
+    progress: Progress = iter,
 ) -> Report:
     """Test that `verifier` follows `rule`. With no rule, measure its drift instead.
 
     A verifier named as "MODULE:FUNCTION" or "FILE.py:FUNCTION" runs in a process of its own, so
     that even a crash is a finding. A function runs on a thread of this one.
-    Unless `verification` says which, token and block verification are both correct.
+    Unless `verification` says which, token, block and target-only verification are all correct.
     `samples` is the rows of a main probe, `timeout` the seconds allowed for one call, `skip` the
     probes to leave out, and `progress` a wrapper such as `tqdm`.
     """
     from mentored.proofs_checks.audit.session import Session
-    from mentored.proofs_checks.audit.subject import in_its_own_process, in_this_process
+    from mentored.proofs_checks.audit.subject import hosted
 
-    _check_verifier(verifier)
-    if not callable(progress):
-        raise MentoredError(f"progress must be a function such as tqdm, not {shown(progress)}")
-    settings = Settings(
-        name=verifier if isinstance(verifier, str) else name_of(verifier),
-        rule=_rule(rule),
+    _check_function(verifier, "a verifier")
+    settings = replace(
+        _settings(verifier, rule, seed, samples, device, timeout, skip, progress),
         adapter=_choice(adapter, "adapter", ADAPTERS),
         verifications=_verifications(verification, adapter),
-        seed=whole_number(seed, "seed"),
-        samples=whole_number(samples, "samples", 100, 10**8),
-        device=str(device),
-        timeout=real_number(timeout, "timeout", 0.1, 10**6),
-        skip=_names(skip),
     )
     session = Session(settings)
-    label = settings.name or getattr(verifier, "__name__", type(verifier).__name__)
-    with (
-        in_its_own_process(settings)
-        if isinstance(verifier, str)
-        else in_this_process(verifier, settings)
-    ) as subject:
-        return session.run(subject, label, progress)
+    with hosted(verifier, f"{__package__}.calling:Caller", settings) as subject:
+        return session.run(subject, _label(verifier), progress)
+
+
+def audit_engine(
+    engine: Function | str,
+    rule: str = "lossless",
+    *,
+    seed: int = 0,
+    samples: int = DEFAULT_TOKENS,
+    device: str = "cpu",
+    timeout: float = DEFAULT_TIMEOUT,
+    skip: Collection[str] = (),
+    progress: Progress = iter,
+) -> EngineReport:
+    """Test that the text of `engine`, which both drafts and verifies, keeps to `rule`.
+
+    It is called as f(draft, target, prompt, length, seed), and returns `length` new token ids.
+    `draft` and `target` are float32 tensors [V, V], whose row i is the law after token i. It also
+    gets `temperature`, `top_k`, `top_p` and `eos` if it names them. `samples` is the tokens of a
+    main probe, and the other arguments are those of `audit_verifier`.
+    """
+    from mentored.proofs_checks.audit.engines.function import FunctionEngine
+    from mentored.proofs_checks.audit.engines.session import Session
+    from mentored.proofs_checks.audit.subject import hosted
+
+    _check_function(engine, "an engine")
+    settings = _settings(engine, parse_rule(rule), seed, samples, device, timeout, skip, progress)
+    session = Session(settings)
+    with hosted(engine, f"{__package__}.engines.calling:EngineCaller", settings) as subject:
+        return session.run(FunctionEngine(subject), _label(engine), progress)
+
+
+def write_models(folder: PathLike) -> Path:
+    """Write a tiny target and draft whose laws are known, for `audit_server`. Gives the folder."""
+    from mentored.proofs_checks.audit.engines.model_files import write
+
+    return write(folder)
+
+
+def audit_server(
+    url: str,
+    models: PathLike,
+    rule: str = "lossless",
+    *,
+    model: str | None = None,
+    api_key: str | None = None,
+    seed: int = 0,
+    samples: int = DEFAULT_TOKENS,
+    timeout: float = DEFAULT_TIMEOUT,
+    skip: Collection[str] = (),
+    progress: Progress = iter,
+) -> EngineReport:
+    """As `audit_engine`, for whatever serves the folder `models` over the OpenAI API at `url`.
+
+    `model` is the target's name there, which is needed if the server lists several.
+    """
+    from mentored.proofs_checks.audit.engines.model_files import check
+    from mentored.proofs_checks.audit.engines.server import ServerEngine
+    from mentored.proofs_checks.audit.engines.session import Session
+
+    settings = _settings(url, parse_rule(rule), seed, samples, "cpu", timeout, skip, progress)
+    session, engine = Session(settings), ServerEngine(url, api_key, settings.timeout)
+    check(models)
+    engine.connect(model)
+    return session.run(engine, url, progress)
 
 
 def assert_verifier(verifier: Function | str, rule: str = "lossless", **options: Any) -> Report:
@@ -88,18 +147,47 @@ def adapt(
     That returns (accepted, next_token) on the CPU, and raises `AssertionError` if the verifier's
     answer is malformed or it alters its inputs.
     """
-    from mentored.proofs_checks.audit.adapters import adapted
+    from mentored.proofs_checks.audit.adapters import Verifier
 
-    _check_verifier(verifier)
+    _check_function(verifier, "a verifier")
     parsed, adapter = _rule(rule), _choice(adapter, "adapter", ADAPTERS)
-    return adapted(load(verifier) if isinstance(verifier, str) else verifier, adapter, parsed)
+    return Verifier(load(verifier) if isinstance(verifier, str) else verifier, adapter, parsed)
 
 
-def _check_verifier(verifier: object) -> None:
-    if isinstance(verifier, str):
-        split_name(verifier)
-    elif not callable(verifier):
-        raise MentoredError(f"a verifier is a function or its name, not {shown(verifier)}")
+def _settings(
+    subject: Function | str,
+    rule: object,
+    seed: object,
+    samples: object,
+    device: object,
+    timeout: object,
+    skip: object,
+    progress: object,
+) -> Settings:
+    if not callable(progress):
+        raise MentoredError(f"progress must be a function such as tqdm, not {shown(progress)}")
+    return Settings(
+        name=subject if isinstance(subject, str) else name_of(subject),
+        rule=_rule(rule),
+        seed=whole_number(seed, "seed"),
+        samples=whole_number(samples, "samples", 100, 10**8),
+        device=str(device),
+        timeout=real_number(timeout, "timeout", 0.1, 10**6),
+        skip=_names(skip),
+    )
+
+
+def _check_function(function: object, what: str) -> None:
+    if isinstance(function, str):
+        split_name(function)
+    elif not callable(function):
+        raise MentoredError(f"{what} is a function or its name, not {shown(function)}")
+
+
+def _label(function: Function | str) -> str:
+    if isinstance(function, str):
+        return function
+    return name_of(function) or str(getattr(function, "__name__", type(function).__name__))
 
 
 def _rule(rule: object) -> Rule | None:
@@ -112,7 +200,7 @@ def _rule(rule: object) -> Rule | None:
 def _verifications(verification: object, adapter: str) -> tuple[str, ...]:
     if verification is not None:
         return (_choice(verification, "verification", VERIFICATIONS),)
-    return ("target-only",) if adapter == "sglang" else ("token", "block")
+    return SAMPLING_SCHEMES[::-1] if adapter == "sglang" else SAMPLING_SCHEMES
 
 
 def _choice(value: object, kind: str, known: tuple[str, ...]) -> str:

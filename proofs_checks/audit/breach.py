@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 class Breach(AssertionError):
-    """`kind` is raises, hangs, crashes, malformed or alters-inputs."""
+    """`kind` is that of the finding that it becomes, such as raises or malformed."""
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(kind, message)
@@ -21,7 +21,7 @@ def described(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if Path(frame.filename).parent != Path(__file__).parent
+        if not Path(frame.filename).is_relative_to(Path(__file__).parent)
         and "importlib" not in frame.filename
     ]
     return (

@@ -19,8 +19,14 @@ def unaltered(**inputs: Tensor) -> Iterator[None]:
     copies = {name: tensor.clone() for name, tensor in inputs.items()}
     yield
     for name, tensor in inputs.items():
-        if not torch.equal(tensor, copies[name]):
+        if not _same(tensor, copies[name]):
             raise Breach("alters-inputs", f"it changed {name} in place")
+
+
+def _same(tensor: Tensor, copy: Tensor) -> bool:
+    if tensor.shape != copy.shape:
+        return False
+    return torch.equal(tensor, copy) or torch.allclose(tensor, copy, 0, 0, equal_nan=True)
 
 
 def pair(output: object, names: str) -> tuple[Any, Any]:
@@ -52,6 +58,11 @@ def check_ranges(answer: Answer, length: int, vocabulary: int) -> None:
         wrong = values[(values < 0) | (values > most)]
         if len(wrong):
             raise Breach("malformed", f"{name} holds {int(wrong[0])}, outside 0 to {most}")
+
+
+def from_pair(output: object, rows: int) -> Answer:
+    accepted, following = pair(output, "accepted, next_token")
+    return integers(accepted, "accepted", rows), integers(following, "next_token", rows)
 
 
 def from_padded(output: object, draft_tokens: Tensor) -> Answer:

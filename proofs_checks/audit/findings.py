@@ -20,6 +20,7 @@ def finding(probe: Probe, fault: Fault, seen_in: Sequence[str], settings: Settin
         "widths": probe.widths and list(probe.widths),
         "dtype": probe.dtype,
         "batch_size": probe.batch,
+        **probe.sampling.changed,
     }
     snippet = _snippet(probe, fault, settings)
     if not isinstance(fault, Mismatch):
@@ -87,12 +88,13 @@ def _loop(probe: Probe, fault: Fault) -> list[str]:
     cases = f"torch.zeros({calls * probe.batch}, dtype=torch.long)"
     if kinds > 1:
         cases = f"torch.randperm({calls * probe.batch}) % {kinds}"
+    settings = "".join(f", {name}={value}" for name, value in probe.sampling.changed.items())
     lines = [
         f"cases = {cases}",
         f"for batch in cases.split({probe.batch}):",
         "    p, q = draft[batch], target[batch]",
         f"    tokens = {tokens}",
-        "    counts, following = verifier(tokens, p, q)",
+        f"    counts, following = verifier(tokens, p, q{settings})",
     ]
     if not isinstance(fault, Mismatch):
         return lines

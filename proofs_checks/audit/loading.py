@@ -20,7 +20,7 @@ def split_name(name: str) -> tuple[str, str]:
     home, _, attribute = name.strip().rpartition(":")
     if not home or not all(part.isidentifier() for part in attribute.split(".")):
         raise MentoredError(
-            f"name a verifier as MODULE:FUNCTION or FILE.py:FUNCTION, not {shown(name)}"
+            f"name a function as MODULE:FUNCTION or FILE.py:FUNCTION, not {shown(name)}"
         )
     if home.endswith(".py") and not os.path.isfile(as_path(home)):
         raise MentoredError(f"there is no file {home}")

@@ -1,5 +1,6 @@
 """An audit's report as tables, for the terminal and for one HTML page."""
 
+from mentored.proofs_checks.audit.engines.results import EngineReport
 from mentored.proofs_checks.audit.results import Finding, Report
 from mentored.report.page import Table, render
 
@@ -27,7 +28,29 @@ def drift_table(report: Report) -> Table:
     return Table(("pair", "KL", "TV", "lossless accepts", "it accepts", "clamp at that KL"), rows)
 
 
-def page(report: Report) -> str:
+def engine_table(report: EngineReport) -> Table:
+    rows = [
+        (p.name, p.status, f"{p.requests:,}", f"{p.tokens:,}", _cell(p.bias, ".1%"))
+        for p in report.probes
+    ]
+    return Table(("probe", "result", "requests", "tokens", "visible bias"), rows, 2)
+
+
+def tables(report: Report | EngineReport) -> list[Table]:
+    if isinstance(report, EngineReport):
+        return [engine_table(report)]
+    return [probe_table(report), drift_table(report)]
+
+
+def page(report: Report | EngineReport) -> str:
+    if isinstance(report, EngineReport):
+        return render(
+            "mentored.proofs_checks.audit.engines",
+            "report.html",
+            f"Audit of {report.engine}",
+            report=report,
+            probes=engine_table(report),
+        )
     return render(
         "mentored.proofs_checks.audit",
         "report.html",

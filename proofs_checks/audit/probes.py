@@ -2,10 +2,11 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache
 
+from mentored.proofs_checks.audit.settings import Sampling
 from mentored.reference import mentor
 from mentored.spec.rules import Rule
 
@@ -39,6 +40,7 @@ class Probe:
     # A case's token may stand for a group of tokens that share its probability evenly. No rule's
     # law of the groups depends on their widths, so the oracle never sees a large vocabulary.
     widths: tuple[int, ...] | None = None
+    sampling: Sampling = field(default_factory=Sampling)  # the laws are those after these settings
 
     @property
     def length(self) -> int:
@@ -51,6 +53,10 @@ class Probe:
 
 def law(*weights: int) -> Law:
     return tuple(Fraction(weight, sum(weights)) for weight in weights)
+
+
+def one_hot(token: int, size: int) -> Law:
+    return law(*(int(other == token) for other in range(size)))
 
 
 def case(draft: Sequence[Sequence[int]], target: Sequence[Sequence[int]]) -> Case:
@@ -82,6 +88,8 @@ def probes(rule: Rule, samples: int, seed: int) -> list[Probe]:
     half = (  # exact in both 16-bit formats
         case([(11, 4, 1)], [(3, 4, 9), (4, 11, 1)]),
         case([(1, 0, 0)], [(1, 255, _RARE - 256), (4, 11, 1)]),
+        # A 16-bit uniform or exponential is often 0, which lets a token of probability 0 through.
+        case([(3, 1, 0)], [(0, 1, 3), (0, 1, 0)]),
     )
     large = case([(1, 12, 2, 0, 1)], [(1, 3, 8, 0, 4), (2, 2, 4, 0, 8)])
     single = case([(3, 1), (1, 3)], [(3, 5), (5, 3), (1, 1)])
@@ -96,11 +104,23 @@ def probes(rule: Rule, samples: int, seed: int) -> list[Probe]:
         Probe("one-hot", (one_hot,), rows(4)),
         Probe("zeros", zeros, rows(2)),
         Probe("tiny", (replace(tiny, forced=1),), rows(4)),
-        Probe("float16", half, rows(2), dtype="float16"),
-        Probe("bfloat16", half, rows(2), dtype="bfloat16"),
+        Probe("float16", half, 3 * rows(4), dtype="float16"),
+        Probe("bfloat16", half, 3 * rows(4), dtype="bfloat16"),
         Probe("mixed-batch", _random_cases(seed), rows(1)),
         Probe("single-rows", (single,), rows(40), batch=1),
         Probe("large-vocabulary", (large,), rows(80), batch=4, widths=_VOCABULARY),
+    ]
+
+
+def sampling_probes(samples: int) -> list[Probe]:
+    """For a verifier that applies the settings itself. The adapter undoes them beforehand."""
+    rows = max(samples // 4, 16)
+    warm = case([(10, 4, 1, 1), (1, 2, 12, 1)], [(2, 8, 5, 1), (3, 1, 6, 6), (9, 1, 2, 4)])
+    cut = case([(3, 1, 0, 0), (0, 1, 0, 1)], [(1, 0, 2, 0), (0, 2, 0, 1), (0, 0, 1, 2)])
+    return [
+        Probe("temperature", (warm,), rows, sampling=Sampling(temperature=0.5)),
+        Probe("top-k", (cut,), rows, sampling=Sampling(top_k=2)),
+        Probe("top-p", (cut,), rows, sampling=Sampling(top_p=0.85)),
     ]
 
 

@@ -20,6 +20,8 @@ class Finding:
     expected: float | None = None
     observed: float | None = None
     events: tuple[tuple[str, float, float], ...] = ()  # each with its expected and observed share
+    # For a law: whether the tokens emitted passed for right, and only the drafts kept did not.
+    scheme_only: bool | None = None
 
     def __str__(self) -> str:
         lines = [f"seen in: {', '.join(self.probes)}"]
@@ -39,7 +41,8 @@ class ProbeResult:
     """The two biases are shifts of probability that this probe catches 99 times in 100."""
 
     name: str
-    status: str  # passed, drifts (when no rule is stated), skipped, not run, or a finding's kind
+    # passed, drifts (when no rule is stated), skipped, not tried, not run, or a finding's kind
+    status: str
     rows: int = 0
     acceptance_bias: float | None = None  # in the chance that the first draft is kept
     any_bias: float | None = None  # in the chance of any event
@@ -89,6 +92,8 @@ class Report:
         """The verdict and its strength, in a few sentences."""
         if count := len(self.findings):
             verdict = f"Failed, with {count} finding{'s' * (count > 1)}."
+        elif self.verification == "greedy":
+            verdict = "Passed: it emits the target's greedy tokens."
         elif self.rule:
             verdict = f"Passed: it follows {self.rule}, with {self.verification} verification."
         elif any(probe.status == "drifts" for probe in self.probes):

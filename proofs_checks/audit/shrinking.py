@@ -55,7 +55,8 @@ def _smaller(probe: Probe, fault: Fault) -> Iterator[Probe]:
     if probe.length > 1:
         yield each(_positions, 0, probe.length - 1)
         yield each(_positions, 1, probe.length)
-    if probe.size > 2 and not probe.widths and probe.cases[0].forced is None:
+    is_fixed = probe.widths or probe.sampling.truncates or probe.cases[0].forced is not None
+    if probe.size > 2 and not is_fixed:
         yield from (each(_merged, *tokens) for tokens in combinations(range(probe.size), 2))
     if probe.batch > 2 and isinstance(fault, Breach):
         yield replace(probe, batch=2)

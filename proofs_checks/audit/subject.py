@@ -1,4 +1,4 @@
-"""The verifier under audit, kept where its hanging or crashing cannot stop the audit."""
+"""The function under audit, kept where its hanging or crashing cannot stop the audit."""
 
 import ctypes
 import os
@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from logging import getLogger
+from pkgutil import resolve_name
 from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any
@@ -17,8 +19,10 @@ from mentored.proofs_checks.audit.loading import Function
 from mentored.proofs_checks.audit.settings import Batch, Ints, Settings
 from mentored.spec.errors import MentoredError
 
+_LOG = getLogger(__name__)
 _TICK = 0.1
 _IMPORT_TIMEOUT = 120.0
+_PATIENCE = 20  # seconds before a slow call is remarked on
 
 
 class Subject:
@@ -26,6 +30,7 @@ class Subject:
 
     def __init__(self, answer: Callable[[Any], object], timeout: float) -> None:
         self.lost = False  # after a hang or a crash, nothing more can be asked
+        self.takes: frozenset[str] = frozenset()  # the settings that it can be given
         self._timeout = timeout
         self._requests: SimpleQueue[object] = SimpleQueue()
         self._replies: SimpleQueue[object] = SimpleQueue()
@@ -34,21 +39,24 @@ class Subject:
 
     def __call__(self, batch: Batch) -> tuple[Ints, Ints]:
         """The drafts kept and the next token of each row, or a `Breach`."""
-        answer: tuple[Ints, Ints] = self.ask(batch, self._timeout)
+        answer: tuple[Ints, Ints] = self.ask(batch)
         return answer
 
-    def ask(self, request: object, timeout: float) -> Any:
+    def ask(self, request: object, timeout: float | None = None) -> Any:
+        timeout = timeout or self._timeout
         self.lost = True
         self._requests.put(request)
         # Counting ticks, unlike reading a clock, does not take a suspended machine for a hang.
-        for _ in range(max(1, round(timeout / _TICK))):
+        for tick in range(max(1, round(timeout / _TICK))):
+            if tick == round(_PATIENCE / _TICK):
+                _LOG.warning("No answer yet. The timeout is %g seconds.", timeout)
             with suppress(Empty):
                 reply = self._replies.get(timeout=_TICK)
                 self.lost = isinstance(reply, Breach) and reply.kind == "crashes"
                 if isinstance(reply, Exception):
                     raise reply
                 return reply
-        raise Breach("hangs", f"it gave no answer within {timeout:g} seconds")
+        raise Breach("hangs", f"it gave no answer within {timeout:g} seconds, the timeout")
 
     def close(self) -> None:
         self._requests.put(None)
@@ -65,12 +73,20 @@ class Subject:
             self._replies.put(answer(request))
 
 
-@contextmanager
-def in_this_process(function: Function, settings: Settings) -> Iterator[Subject]:
-    from mentored.proofs_checks.audit.calling import Caller
+def hosted(
+    function: Function | str, host: str, settings: Settings
+) -> AbstractContextManager[Subject]:
+    """`host` names a `Host` class, so that torch is imported only where the function runs."""
+    if isinstance(function, str):
+        return _in_its_own_process(host, settings)
+    return _in_this_process(function, host, settings)
 
-    caller = Caller(function, settings)
+
+@contextmanager
+def _in_this_process(function: Function, host: str, settings: Settings) -> Iterator[Subject]:
+    caller = resolve_name(host)(function, settings)
     subject = Subject(caller, settings.timeout)
+    subject.takes = caller.takes
     try:
         with caller.seeded():
             yield subject
@@ -81,9 +97,9 @@ def in_this_process(function: Function, settings: Settings) -> Iterator[Subject]
 
 
 @contextmanager
-def in_its_own_process(settings: Settings) -> Iterator[Subject]:
+def _in_its_own_process(host: str, settings: Settings) -> Iterator[Subject]:
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", f"{__package__}.worker"],
+        [sys.executable, "-P", "-m", f"{__package__}.worker", host],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
@@ -102,7 +118,7 @@ def in_its_own_process(settings: Settings) -> Iterator[Subject]:
     subject = Subject(exchange, settings.timeout)
     try:
         try:
-            subject.ask(settings, max(settings.timeout, _IMPORT_TIMEOUT))
+            subject.takes = subject.ask(settings, max(settings.timeout, _IMPORT_TIMEOUT))
         except Breach as breach:
             raise MentoredError(f"cannot import {settings.name}: {breach}") from None
         yield subject

@@ -22,6 +22,7 @@ class Tally:
 
     rows: int
     hits: Ints
+    outcomes: Ints  # and each outcome
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,14 @@ def observe(subject: Subject, probe: Probe, generator: np.random.Generator) -> l
         groups = (ladders[cases] <= draws).sum(-1)
         groups = np.where(forced[cases, None] < 0, groups, forced[cases, None])
         tokens = ends[groups] - 1 - generator.integers(widths[groups])
+        batch = Batch(draft, target, widths, probe.dtype, cases, tokens, probe.sampling)
         try:
-            accepted, following = subject(Batch(draft, target, widths, probe.dtype, cases, tokens))
+            accepted, following = subject(batch)
         except Breach as breach:
             return breach
         following = np.searchsorted(ends, following, side="right")
         np.add.at(counts, (cases, space.index(groups, accepted, following)), 1)
-    return [Tally(int(row.sum()), space.members @ row) for row in counts]
+    return [Tally(int(row.sum()), space.members @ row, row) for row in counts]
 
 
 def count_tests(probe: Probe) -> int:
@@ -80,7 +82,7 @@ def judge(
     """The plainest of the strong mismatches, if any event's p-value is below `level`."""
     events = outcomes(probe.size, probe.length).events
     for number, (case, tally) in enumerate(zip(probe.cases, tallies, strict=True)):
-        chances = event_chances(case, rule, verification)
+        chances = event_chances(case, rule, verification, probe.widths)
         values = p_values(tally.hits, tally.rows, chances, probe.dtype)
         banned = [
             i

@@ -1,13 +1,15 @@
-"""The process that hosts a named verifier. It talks with its parent alone, over two pipes."""
+"""The process that hosts a named function. It talks with its parent alone, over two pipes."""
 
 import os
 import pickle
 import signal
 import sys
+from pkgutil import resolve_name
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
+from mentored.proofs_checks.audit.loading import load
 from mentored.spec.errors import MentoredError
 
 
@@ -31,17 +33,16 @@ def main() -> None:
         pickle.dump(value, replies)
         replies.flush()
 
-    from mentored.proofs_checks.audit.calling import Caller
-    from mentored.proofs_checks.audit.loading import load
+    host = resolve_name(sys.argv[1])
 
     Thread(target=listen, daemon=True).start()
     settings = inbox.get()
     try:
-        caller = Caller(load(settings.name), settings)
+        caller = host(load(settings.name), settings)
     except MentoredError as error:
         reply(error)
         os._exit(0)
-    reply(None)
+    reply(caller.takes)
     with caller.seeded():
         while True:
             reply(caller(inbox.get()))

@@ -14,6 +14,7 @@ FAULTS = {
     "accepts-too-seldom": "The chance of keeping a draft is 1% too low.",
     "coin-boundary": "The test is u·p ≤ π, so u = 0 keeps a token that the target rules out.",
     "draw-boundary": "The search is for a sum ≥ u, so u = 0 draws a token of probability 0.",
+    "sum-falls-short": "Rounding leaves the running sum below u, so the last id is drawn.",
     "shared-coin": "One uniform serves every position.",
     "past-rejection": "Drafts that pass after the first rejection are counted.",
     "residual-from-target": "A rejected draft is replaced from the target, not from (π − p)₊.",
@@ -86,6 +87,9 @@ def cases() -> Iterator[Case]:
     yield case("tiny", "epsilon", draft=[tiny], target=[tinier, bonus], uniforms=[1 / 4])
     yield case("close", "half-precision", target=[close, bonus], uniforms=[1 / 2 + 2**-14])
     yield case("nan", "nan-ignored", target=[[math.nan, *q[1:]], bonus])
+    # A running sum in float32 drops each of the small masses, and the last token is ruled out.
+    long = [1 / 2, *[2**-26] * 64, 1 / 2 - 2**-20, 0]
+    yield Case("long-sum", "sum-falls-short", [0], [long], [long, long], [1 / 2], 1 - 2**-24)
     yield case("second-rejected", "shared-coin residual-position", two)
     yield case("first-rejected", "past-rejection", two, uniforms=[7 / 8, 1 / 8])
     yield case("both-kept", "bonus-position", two, uniforms=[1 / 8, 1 / 8], last_uniform=1 / 2)

@@ -22,6 +22,9 @@ def shouts(tokens, draft, target):
 def dies(tokens, draft, target):
     os.kill(os.getpid(), signal.SIGKILL)
 
+def stuck(draft, target, prompt, length, seed):
+    return [prompt[-1]] * length
+
 def holds_the_interpreter(tokens, draft, target):
     sum(range(10**15))
 """
@@ -62,6 +65,13 @@ def test_an_engines_words_stay_text(audit, tmp_path):
     assert status == 1
     assert "<script>\\x1b[2J (engine.py, line 12)" in out
     assert "<script>" not in (tmp_path / "audit.html").read_text()
+
+
+def test_an_engine_runs_in_its_own_process(audit):
+    status, out, _ = audit("--engine", "engine.py:stuck")
+    assert status == 1
+    assert "which the target rules out" in out
+    assert "Not tried: eos" in out
 
 
 @pytest.mark.parametrize(

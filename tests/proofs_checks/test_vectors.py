@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 from fractions import Fraction
@@ -55,7 +56,8 @@ def replay(case, fault=None):
         weight = 1 if fault == "block-residual" else weights[i]
         gap = weight * (q if fault == "lossless-residual" else pi)[i] - p[i]
         law = {"residual-from-target": q[i], "residual-unclamped": abs(gap)}.get(fault, gap.clip(0))
-    bar = case["last_uniform"] * (1 if fault == "residual-unnormalised" else law.sum())
+    total = np.float32(math.fsum(law)) if fault == "sum-falls-short" else law.cumsum()[-1]
+    bar = case["last_uniform"] * (1 if fault == "residual-unnormalised" else total)
     side = "left" if fault == "draw-boundary" else "right"
     return {"accepted": kept, "next_token": law.cumsum().searchsorted(bar, side)}
 
@@ -100,6 +102,15 @@ def test_the_torch_kernels_reach_the_same_answers_in_float32(case):
     assert list(map(int, answer)) == list(case["outcome"].values())
 
 
+def test_a_file_of_the_first_release_is_still_valid_and_its_cases_are_unchanged():
+    path = Path(__file__).parent / "released" / "vectors.json"
+    released = json.loads(path.read_text("utf-8"))
+    jsonschema.validate(released, VECTORS["schema"])
+    assert [case["id"] for case in released["cases"] if case not in VECTORS["cases"]] == []
+    run = subprocess.run([sys.executable, "-I", "-S", EXAMPLE, path], capture_output=True)
+    assert (run.returncode, run.stdout.strip()) == (0, b"15 of 15 cases passed")
+
+
 def test_breakpoints_of_a_case_worked_by_hand():
     # The ratios are 4, 4/3, 3/5 and 1/6: the first corner has a = 1/3, and cuts 5/16 · 1/3 less.
     corners = VALID[0]["positions"][0]["breakpoints"]
@@ -115,6 +126,6 @@ def test_the_example_passes_without_our_package_and_fails_with_a_fault(tmp_path,
     assert main(["vectors", "--output", str(tmp_path / "v.json"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == json.loads((tmp_path / "v.json").read_text())
     right, wrong = run(EXAMPLE.read_text()), run(EXAMPLE.read_text().replace(">= q", "> q"))
-    assert (right.returncode, right.stdout) == (0, "15 of 15 cases passed\n")
+    assert (right.returncode, right.stdout) == (0, "16 of 16 cases passed\n")
     assert wrong.returncode == 1
     assert "suspect: coin-boundary" in wrong.stdout

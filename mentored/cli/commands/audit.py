@@ -1,7 +1,9 @@
-"""Test an engine's verifier against the exact oracle.
+"""Test a verifier, an engine or a server against the exact oracle.
 
-With no adapter, the function is called as f(draft_tokens, draft_probs, target_probs) and returns
-(accepted, next_token). Exits with 1 if there is a finding.
+A verifier is called as f(draft_tokens, draft_probs, target_probs) and returns (accepted,
+next_token), unless an adapter says otherwise. An engine is called as f(draft, target, prompt,
+length, seed) and returns token ids. A server must serve the models that --write-models writes.
+Exits with 1 if there is a finding.
 """
 
 import argparse
@@ -10,23 +12,49 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from mentored.cli.output import note, print_json, print_table, printable
+from mentored.spec.errors import MentoredError
 
 if TYPE_CHECKING:
-    from mentored.proofs_checks.audit import Report
+    from mentored.proofs_checks.audit import EngineReport, Report
 
-_OPTIONS = ("adapter", "verification", "seed", "samples", "device", "timeout", "skip")
+_SHARED = ("rule", "seed", "samples", "timeout", "skip", "report")
+_FLAGS = {
+    "verifier": (*_SHARED, "device", "adapter", "verification"),
+    "engine": (*_SHARED, "device"),
+    "server": (*_SHARED, "models", "model", "api_key"),
+    "write_models": (),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("verifier", nargs="?", metavar="MODULE:FUNCTION", help="a verifier; or FILE.py:FUNCTION")
+    add("--engine", metavar="MODULE:FUNCTION", help="a function that both drafts and verifies")
+    add("--server", metavar="URL", help="a server of the OpenAI API, with --models")
+    add("--write-models", metavar="DIR", help="write a tiny target and draft for --server")
     add = parser.add_argument
-    add("verifier", metavar="MODULE:FUNCTION", help="or FILE.py:FUNCTION; it is imported and run")
-    add("--rule", help="the rule that it claims, such as lossless; without one, measure its drift")
-    add("--adapter", help="how it is called: plain, padded, transformers, flashinfer, vllm, sglang")
-    add("--verification", help="token, block or target-only (default: either of the first two)")
-    add("--seed", type=int, help="which rows to draw (default: 0)")
-    add("--samples", type=int, metavar="N", help="rows of each main probe (default: 20000)")
+    add(
+        "--rule",
+        help="the rule that it claims (default: lossless, but a verifier's drift is only measured)",
+    )
+    add("--models", metavar="DIR", help="the folder that --write-models wrote")
+    add("--model", metavar="NAME", help="the target's name, if the server lists several")
+    add("--api-key", metavar="KEY", help="the server's, if it has one")
+    add(
+        "--adapter",
+        help="how a verifier is called: plain, padded, logits, transformers, flashinfer, vllm,"
+        " sglang or sglang-chain",
+    )
+    add("--verification", help="token, block, target-only or greedy (default: any but greedy)")
+    add("--seed", type=int, help="which inputs to draw (default: 0)")
+    add(
+        "--samples",
+        type=int,
+        metavar="N",
+        help="the size of a main probe (default: 20000 rows of a verifier, else 8000 tokens)",
+    )
     add("--device", help="where its tensors live (default: cpu)")
-    add("--timeout", type=float, metavar="SECONDS", help="for one call (default: 20)")
+    add("--timeout", type=float, metavar="SECONDS", help="for one call (default: 300)")
     add(
         "--skip",
         action="extend",
@@ -41,14 +69,25 @@ def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     from mentored.files.atomic import check_writable_folder, make_folder, write_text
-    from mentored.proofs_checks.audit import audit_verifier
+    from mentored.proofs_checks.audit import audit_engine, audit_server, audit_verifier
     from mentored.proofs_checks.audit.page import page
 
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    mode = next(mode for mode in _FLAGS if mode in given)
+    _check_flags(mode, set(given))
+    if mode == "write_models":
+        return _write_models(args)
     if args.report is not None:
         check_writable_folder(args.report)
-    options = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
-    progress = partial(tqdm, unit="probe", leave=False, disable=None)
-    report = audit_verifier(args.verifier, args.rule, progress=progress, **options)
+    options = {name: given[name] for name in _FLAGS[mode] if name in given and name != "report"}
+    options["progress"] = partial(tqdm, unit="probe", leave=False, disable=None)
+    report: Report | EngineReport
+    if mode == "verifier":
+        report = audit_verifier(args.verifier, **options)
+    elif mode == "engine":
+        report = audit_engine(args.engine, **options)
+    else:
+        report = audit_server(args.server, **options)
     if args.json:
         print_json(report.to_json())
     else:
@@ -61,10 +100,32 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report.passed else 1
 
 
-def _show(report: "Report") -> None:
-    from mentored.proofs_checks.audit.page import drift_table, probe_table
+def _check_flags(mode: str, given: set[str]) -> None:
+    def flag(name: str) -> str:
+        return "a verifier" if name == "verifier" else f"--{name.replace('_', '-')}"
 
-    for table in (probe_table(report), drift_table(report)):
+    others = set().union(*_FLAGS.values()).difference(_FLAGS[mode])
+    for name in sorted(given & others):
+        raise MentoredError(f"{flag(name)} does not go with {flag(mode)}")
+    if mode == "server" and "models" not in given:
+        raise MentoredError("--server needs --models, the folder that --write-models wrote")
+
+
+def _write_models(args: argparse.Namespace) -> int:
+    from mentored.proofs_checks.audit import write_models
+
+    folder = write_models(args.write_models)
+    if args.json:
+        names = ("target", "draft", "target.gguf", "draft.gguf")
+        print_json({name.replace(".", "_"): str(folder / name) for name in names})
+    note(f"Wrote target, draft, target.gguf and draft.gguf in {folder}")
+    return 0
+
+
+def _show(report: "Report | EngineReport") -> None:
+    from mentored.proofs_checks.audit.page import tables
+
+    for table in tables(report):
         if table.rows:
             print_table(table.header, table.rows, table.left)
             print()

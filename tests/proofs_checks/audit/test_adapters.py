@@ -4,8 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 from transformers.generation.utils import _speculative_sampling
 
+from mentored import MentoredError
 from mentored.proofs_checks.audit import adapt, assert_verifier, audit_verifier
 from tests.proofs_checks.audit.verifiers import padded, textbook
 
@@ -54,11 +56,76 @@ def sglang(predicts, accept_index, accept_token_num, candidates, fault=None, **t
     accept_token_num.copy_((ids >= 0).sum(1) - 1)
 
 
-@pytest.mark.parametrize("engine", [padded, flashinfer, vllm, sglang])
+def vllm_of_probabilities(ids, counts, longest, ends, probs, target_probs, *rest, fault=None):
+    return vllm(ids, counts, longest, ends, probs, target_probs.log(), *rest, fault)
+
+
+def vllm_of_today(target_logits, draft_logits_cache, draft_sampled, fault=None, **batch):
+    shape = len(batch["seed"]), batch["num_speculative_steps"] + 1, -1
+    draft = (draft_logits_cache.values / batch["temperature"][:, None, None]).softmax(-1)
+    tokens, target = draft_sampled.view(shape[:2])[:, 1:], target_logits.softmax(-1).view(shape)
+    ids = padded(tokens, draft, target, fault)
+    return ids.clamp(min=0), (ids >= 0).sum(1)
+
+
+def sglang_chain(predicts, accept_index, accept_token_num, candidates, fault=None, **chain):
+    ids = padded(candidates[:, 1:], chain["draft_probs"], chain["target_probs"], fault)
+    predicts[chain["retrive_index"]] = ids
+    accept_index.copy_(chain["retrive_index"].where(ids >= 0, -1))
+    accept_token_num.copy_((ids >= 0).sum(1) - 1)
+
+
+def logits(tokens, draft, target, temperature, top_k, top_p, fault=None):
+    warpers = LogitsProcessorList([TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)])
+    if fault != "temperature":
+        target = target / temperature
+    if fault != "truncation":
+        target = warpers(None, target.flatten(0, 1)).view_as(target)
+    return textbook(tokens, (draft / temperature).softmax(-1), target.softmax(-1), fault)
+
+
+@pytest.mark.parametrize(
+    ("fault", "probes"), [("temperature", ["temperature"]), ("truncation", ["top-k", "top-p"])]
+)
+def test_a_setting_that_misses_the_target_is_caught(fault, probes):
+    report = audit_verifier(partial(logits, fault=fault), "lossless", adapter="logits", **QUICK)
+    (finding,) = report.findings
+    assert list(finding.probes) == probes
+    with pytest.raises(AssertionError):
+        exec(finding.snippet, {"your_function": partial(logits, fault=fault)})
+    exec(finding.snippet, {"your_function": logits})
+
+
+@pytest.mark.parametrize(
+    ("adapter", "function", "cause"),
+    [
+        ("sglang", lambda predicts, tree: 0, "unexpected keyword"),
+        ("vllm", lambda target_logits, draft_sampled, novelty: 0, "does not suit"),
+        ("vllm", lambda draft_token_ids, a, b, c, d, scores, e, f: 0, "scores may be logits"),
+        ("vllm", lambda *arguments: arguments[-1].novelty, "a field named novelty"),
+        ("transformers", lambda ids, draft, length, target, novelty: 0, "does not suit"),
+    ],
+)
+def test_an_unknown_signature_is_an_error_and_no_finding(adapter, function, cause):
+    with pytest.raises(MentoredError, match=cause):
+        audit_verifier(function, "lossless", adapter=adapter, samples=100)
+
+
+def test_a_nan_that_is_left_alone_is_no_altered_input():
+    laws = torch.full((1, 2, 2), torch.nan)
+    answer = adapt(lambda *_: ([0], [1]))(torch.tensor([[0]]), laws[:, :1], laws)
+    assert list(map(int, answer)) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [padded, logits, flashinfer, vllm, vllm_of_probabilities, vllm_of_today, sglang, sglang_chain],
+)
 def test_an_adapter_tells_a_correct_engine_from_a_faulty_one(engine):
-    assert_verifier(engine, adapter=engine.__name__, **QUICK)
+    adapter = engine.__name__.partition("_")[0]
+    assert_verifier(engine, adapter=adapter, **QUICK)
     faulty = partial(engine, fault=FAULT)
-    report = audit_verifier(faulty, "lossless", adapter=engine.__name__, **QUICK)
+    report = audit_verifier(faulty, "lossless", adapter=adapter, **QUICK)
     assert "law" in [found.kind for found in report.findings]
 
 

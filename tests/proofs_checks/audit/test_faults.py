@@ -1,16 +1,19 @@
 """Planted faults are caught at the default sample size, and correct verifiers pass."""
 
+from functools import partial
+
 import pytest
 
 from mentored.gpu_impl import verify
 from mentored.proofs_checks.audit import assert_verifier, audit_verifier
-from tests.proofs_checks.audit.verifiers import FAULTS, by_block, planted, textbook
+from tests.proofs_checks.audit.verifiers import FAULTS, by_block, matching, planted, textbook
 
 # These two take most of an audit's time, and few of the faults need them.
 SLOW_PROBES = {
     "large-vocabulary": ["vocabulary cut at 100,000", "ids of 16 bits"],
     "single-rows": ["same seed in every call", "one row squeezed"],
 }
+QUICK = {"samples": 3000, "skip": list(SLOW_PROBES)}
 RULES = [
     "lossless",
     "odds=2",
@@ -60,7 +63,32 @@ def test_block_verification_is_recognised(rule):
 @pytest.mark.parametrize(("verifier", "claimed"), [(by_block, "token"), (verify, "block")])
 def test_a_stated_scheme_is_enforced(verifier, claimed):
     report = audit_verifier(verifier, "lossless", verification=claimed, samples=5000)
-    assert [finding.kind for finding in report.findings] == ["law"]
+    assert [(found.kind, found.scheme_only) for found in report.findings] == [("law", True)]
+    assert "it passes with --verification" in report.findings[0].message
+
+
+def test_keeping_the_drafts_that_match_passes_by_default():
+    assert assert_verifier(matching, **QUICK).verification == "target-only"
+
+
+def test_a_greedy_verifier_is_recognised_and_passes_as_one():
+    greedy = partial(matching, greedy=True)
+    (finding,) = audit_verifier(greedy, "lossless", **QUICK).findings
+    assert "use --verification greedy" in finding.message
+    assert_verifier(greedy, verification="greedy", samples=500)
+    assert not audit_verifier(matching, "lossless", verification="greedy", **QUICK).passed
+
+
+def test_a_finding_tells_an_unknown_scheme_from_a_wrong_law():
+    def one_draft_only(tokens, draft, target):
+        return textbook(tokens[:, :1], draft[:, :1], target[:, :2])
+
+    (harmless,) = audit_verifier(one_draft_only, "lossless", **QUICK).findings
+    (harmful,) = audit_verifier(
+        planted("one uniform for all positions"), "lossless", **QUICK
+    ).findings
+    assert (harmless.scheme_only, harmful.scheme_only) == (True, False)
+    assert "The emitted law is wrong" in harmful.message
 
 
 @pytest.mark.parametrize(

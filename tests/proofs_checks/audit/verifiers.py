@@ -70,6 +70,9 @@ def textbook(tokens, draft, target, fault=None):
     if fault == "coin reused for the next token":
         last = coins[every, at, None]
     following = (ladder <= last * ladder[:, -1:]).sum(1).clamp(max=ladder.shape[1] - 1)
+    if fault == "a 16-bit draw of 0 picks any token" and dtype == torch.bfloat16:
+        is_zero = torch.rand(rows, dtype=dtype) == 0
+        following = where(is_zero & (accepted == length), bonus.argmin(1), following)
     if fault == "greedy bonus":
         following = where(accepted == length, bonus.argmax(1), following)
     if fault == "ids of 16 bits":
@@ -105,6 +108,7 @@ FAULTS = {
     "empty residual divided": "raises",
     "bonus from the wrong position": "law",
     "greedy bonus": "law",
+    "a 16-bit draw of 0 picks any token": "ruled-out",
     "target shifted by one": "law",
     "target of the first row for all": "law",
     "target smoothed": "ruled-out",
@@ -126,6 +130,14 @@ def by_block(tokens, draft, target, rule):
     uniforms = torch.rand(rows, length + 1, dtype=torch.float64)
     block = Block(tokens, torch.full((rows,), length), draft.float(), target.float(), uniforms)
     return verify_block(block, FloatRule.of(parse_rule(rule)), static=False)
+
+
+def matching(tokens, draft, target, greedy=False):
+    """Sample the target, or take its best, and keep the drafts that match."""
+    own = torch.multinomial(target.float().flatten(0, 1), 1).view(len(tokens), -1)
+    own = target.argmax(-1) if greedy else own
+    accepted = (own[:, :-1] == tokens).cumprod(1).sum(1)
+    return accepted, own.gather(1, accepted[:, None])[:, 0]
 
 
 def padded(tokens, draft, target, fault=None):
