@@ -30,7 +30,7 @@ _OWN = (
     *("rule", "lossless_after", "stop", "logit_bias", "logits_processor"),
     *("tools", "chat_template_kwargs", "json_schema"),
 )
-_KNOWN = tuple(dict.fromkeys((*params.NAMES, *INHERITED, *_OWN)))
+KNOWN = tuple(dict.fromkeys((*params.NAMES, *INHERITED, *_OWN)))
 _WARPERS = {
     "typical_p": logits_process.TypicalLogitsWarper,
     "epsilon_cutoff": logits_process.EpsilonLogitsWarper,
@@ -55,8 +55,8 @@ class Settings:
         capacity: int = sys.maxsize,
     ) -> None:
         for name in given:
-            if name not in _KNOWN:
-                raise unknown("setting", name, _KNOWN)
+            if name not in KNOWN:
+                raise unknown("setting", name, KNOWN)
         given = {name: value for name, value in given.items() if value is not None}
         self._values = {**stated, **given}
         if "temperature" in given and "do_sample" not in given:
