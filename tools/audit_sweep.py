@@ -4,11 +4,37 @@ python -m tools.audit_sweep
 """
 
 import sys
+from functools import partial
 
 from mentored.gpu_impl import verify
-from mentored.proofs_checks.audit import audit_verifier
+from mentored.proofs_checks.audit import audit_engine, audit_verifier
+from tests.proofs_checks.audit import engines, verifiers
 from tests.proofs_checks.audit.test_faults import RULES
-from tests.proofs_checks.audit.verifiers import FAULTS, planted, textbook
+
+SCHEMES = list(engines.SCHEMES)
+CHECKS = {
+    "faults in a verifier caught": (
+        verifiers.FAULTS,
+        lambda fault: not audit_verifier(verifiers.planted(fault), "lossless").passed,
+    ),
+    "rules followed": (RULES, lambda rule: audit_verifier(verify, rule).passed),
+    "seeds on which a verifier passed": (
+        range(100),
+        lambda seed: audit_verifier(verifiers.textbook, "lossless", seed=seed).passed,
+    ),
+    "faults in an engine caught": (
+        engines.FAULTS,
+        lambda fault: not audit_engine(engines.planted(fault)).passed,
+    ),
+    "seeds on which an engine passed": (
+        range(100),
+        lambda seed: audit_engine(correct_engine(seed), seed=seed).passed,
+    ),
+}
+
+
+def correct_engine(seed):
+    return partial(engines.engine, scheme=SCHEMES[seed % len(SCHEMES)])
 
 
 def tally(title, items, holds):
@@ -18,13 +44,5 @@ def tally(title, items, holds):
 
 
 if __name__ == "__main__":
-    misses = [
-        tally("faults caught", FAULTS, lambda f: not audit_verifier(planted(f), "lossless").passed),
-        tally("rules followed", RULES, lambda rule: audit_verifier(verify, rule).passed),
-        tally(
-            "seeds passed",
-            range(100),
-            lambda s: audit_verifier(textbook, "lossless", seed=s).passed,
-        ),
-    ]
+    misses = [tally(title, *check) for title, check in CHECKS.items()]
     sys.exit(any(misses))

@@ -72,8 +72,8 @@ def _first_to_try() -> str:
 
 @cache
 def _native(kernels: ctypes.CDLL) -> Backend:
-    functions = [solvers.clamp_to_odds, solvers.clamp_moving, solvers.clamp_within]
-    table = {function.__name__: Kernel(partial(function, kernels)) for function in functions}
+    names = "clamp_to_odds", "clamp_moving", "clamp_within"
+    table = {name: Kernel(partial(getattr(solvers, name), kernels)) for name in names}
     return Backend("native", torch.device("cpu"), table)
 
 

@@ -75,7 +75,8 @@ class AutomaticDrafter(Drafter):
         self._records: dict[Sequence, _Record] = {}
 
     def start(self, sequence: Sequence) -> None:
-        self._records[sequence] = _Record(*map(_Rate, self._priors))
+        acceptance, risk = self._priors
+        self._records[sequence] = _Record(_Rate(acceptance), _Rate(risk))
         self._lookup.start(sequence)
 
     def prefill(self, sequence: Sequence) -> Prefill:

@@ -12,7 +12,7 @@ from mentored.gpu_impl.loading.placement import choose_device, parse_dtype
 from mentored.gpu_impl.loading.runners import load_runner
 from mentored.gpu_impl.loading.sources import Source, load_tokenizer
 from mentored.gpu_impl.loading.tokenizer import require_same_vocabulary
-from mentored.gpu_impl.models.formats import QUANTISED
+from mentored.gpu_impl.models.formats import INT4, QUANTISED
 from mentored.gpu_impl.models.linear import NEEDS_NATIVE
 from mentored.gpu_impl.models.runner import Runner
 from mentored.spec.errors import MentoredError, shown
@@ -64,7 +64,7 @@ class Pair:
     def draft_dtype(self, device: torch.device, quantised: bool) -> torch.dtype | None:
         """With `quantised`, int8 where that is faster: it costs acceptance, never fidelity."""
         if self.drafts_itself:
-            return torch.int4
+            return INT4
         if quantised and choose_kernel(device) == "native":
             return torch.int8
         return None if self.dtype in QUANTISED else self.dtype
@@ -84,7 +84,7 @@ class Pair:
             return Source(draft, "draft")
         if choose_kernel(self.device) != "native":
             raise MentoredError(f"the draft {SELF!r} runs on a CPU, and {NEEDS_NATIVE}")
-        if self.dtype == torch.int4:
+        if self.dtype == INT4:
             raise MentoredError(
                 f"the draft {SELF!r} is the target in int4, so it cannot speed up dtype int4:"
                 f" use a smaller model, or {LOOKUP!r}"

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import transformers
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from mentored.gpu_impl.loading.hub import first_line
 from mentored.gpu_impl.models.general_runner import cache_argument
@@ -49,7 +50,7 @@ def require_quantiser(config: Any) -> None:
     if stated is None:
         return
     try:
-        quantiser = transformers.quantizers.AutoHfQuantizer.from_config(stated, pre_quantized=True)
+        quantiser = AutoHfQuantizer.from_config(stated, pre_quantized=True)
         quantiser.validate_environment(device_map=None, weights_only=True)
     except (ImportError, ValueError, RuntimeError) as error:
         method = stated.get("quant_method", "an unnamed method")

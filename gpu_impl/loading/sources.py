@@ -14,7 +14,6 @@ from transformers import GenerationConfig
 from mentored.gpu_impl.loading import hub
 from mentored.gpu_impl.loading.checkpoint import Checkpoint
 from mentored.gpu_impl.loading.folder import Folder, read_tokenizer
-from mentored.gpu_impl.loading.gguf.model import GGUFModel
 from mentored.gpu_impl.loading.lora import Adapter
 from mentored.gpu_impl.loading.runnable import require_runnable
 from mentored.gpu_impl.loading.stored import StoredModel
@@ -84,7 +83,7 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
     name = os.fspath(name)
     with _explained(f"the tokenizer {shown(name, 200)}"):
         if _names_a_file(name):
-            tokenizer = GGUFModel(name).tokenizer()
+            tokenizer = _open(name).tokenizer()
         else:
             tokenizer = read_tokenizer(hub.Repository(name).descriptions())
         if tokenizer is None:
@@ -94,6 +93,8 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
 
 def _open(name: str, is_base: bool = False) -> StoredModel:
     if _names_a_file(name):
+        from mentored.gpu_impl.loading.gguf.model import GGUFModel  # a GPU host may lack gguf
+
         return GGUFModel(name)
     repository = hub.Repository(name)
     folder = repository.descriptions()

@@ -16,7 +16,7 @@ from mentored.gpu_impl.verification import verifiers
 from mentored.gpu_impl.verification.numerics import pick, widest
 from mentored.gpu_impl.verification.rules.dispatch import FloatRule, mentored_probs
 from mentored.gpu_impl.verification.rules.divergences import kl
-from mentored.gpu_impl.verification.verifiers import Block, Verifier
+from mentored.gpu_impl.verification.verifiers import Block
 from mentored.spec.rules import DEFAULT_RULE, LOSSLESS, Rule, parse_rule
 
 
@@ -98,7 +98,7 @@ class Acceptance:
 
     def _decide(self, kind: _Kind, block: Block, size: Bucket | None) -> tuple[Tensor, Tensor]:
         static, graphs = self._execution.static, self._execution.graphs
-        verifier: Verifier = verifiers.verify_tokens
+        verifier = verifiers.verify_tokens
         if kind.greedy:
             verifier = verifiers.verify_greedily
         # A block needs π at every position, which a long search on a CPU does not repay.
@@ -107,7 +107,7 @@ class Acceptance:
         if graphs is None or size is None:
             return verifier(block, kind.rule, static)
         kept, last = graphs.run(
-            (verifier, kind.rule),
+            (verifier.__name__, kind.rule),
             lambda *parts: verifier(Block(*parts), kind.rule, static),
             _padded(block, size),
         )

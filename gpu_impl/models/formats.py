@@ -27,7 +27,8 @@ FORMATS = {
         Format("q4+offset", "INT4", 32, offsets=True, half_scales=True),
     )
 }
-QUANTISED = (torch.int8, torch.int4)  # the dtypes that only these formats offer
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+QUANTISED = (torch.int8, INT4)  # the dtypes that only these formats offer
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
 _INTEGERS_FOR = {torch.bfloat16: "float12", torch.float16: "int16"}
@@ -38,12 +39,12 @@ def choose_format(parts: list[Weight], dtype: torch.dtype | None, vocabulary: bo
 
     A matrix with a row for each token of the `vocabulary` keeps at least 8 bits.
     """
-    if dtype == torch.int4 and vocabulary:
+    if dtype == INT4 and vocabulary:
         dtype = torch.int8
     stored = [part for part in parts if isinstance(part, Quantised)]
     if len(stored) == len(parts):
         bits = 4 if all(part.bits == 4 for part in stored) else 8
-        if dtype in (None, torch.int8) or (dtype == torch.int4 and bits == 4):
+        if dtype in (None, torch.int8) or (dtype == INT4 and bits == 4):
             offsets = any(map(_has_offsets, stored))
             return FORMATS[f"q{bits}" + ("+offset" if offsets else "")]
     if dtype in QUANTISED:
@@ -69,7 +70,7 @@ def exact_type(weight: Tensor) -> torch.dtype:
 
 def bytes_per_weight(dtype: torch.dtype | None, stored: torch.dtype) -> float:
     """At most, in the format that `dtype` gets."""
-    bits = {torch.int4: 4.5, torch.int8: 8.25, torch.bfloat16: 12.25, torch.float16: 16.25}
+    bits = {INT4: 4.5, torch.int8: 8.25, torch.bfloat16: 12.25, torch.float16: 16.25}
     return bits.get(dtype or stored, 8 * stored.itemsize) / 8
 
 

@@ -19,7 +19,7 @@ _ROWS = 256  # packed at a time, so that their float32 copy stays in the CPU's c
 
 def fill(layer: NativeLinear, parts: list[Weight], dtype: torch.dtype | None, keep: bool) -> None:
     """With `keep`, weights of 8 bits or fewer stay on disk. Wider ones are quick to pack."""
-    memory = memoryview(layer.blocks.numpy())
+    memory = layer.blocks.numpy().data
     keep = keep and layer.format.coding in ("INT8", "INT4") and len(memory) >= LEAST_KEPT_BYTES
     path = _path(layer, parts) if keep else None
     if path is not None and disk.read_into(path, memory):

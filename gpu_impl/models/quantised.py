@@ -1,15 +1,19 @@
-"""A matrix in one of llama.cpp's block formats, read from a GGUF file a few rows at a time."""
+"""A matrix in one of llama.cpp's block formats, read from a GGUF file a few rows at a time.
+
+`gguf` is imported only once there is such a matrix, as a GPU host may not have it.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import gguf
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType as BlockType
 from numpy.typing import NDArray
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from gguf import GGMLQuantizationType as BlockType
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -28,12 +32,15 @@ class Integers(NamedTuple):
 
 
 class Quantised:
-    def __init__(self, data: Bytes, block_type: BlockType) -> None:
+    def __init__(self, data: Bytes, block_type: "BlockType") -> None:
+        import gguf
+
         self.data, self.block_type = data, block_type  # each row's bytes
-        weights, size = gguf.GGML_QUANT_SIZES[block_type]
-        self.shape = torch.Size((len(data), data.shape[1] // size * weights))
+        weights, self._block_bytes = gguf.GGML_QUANT_SIZES[block_type]
+        self.shape = torch.Size((len(data), data.shape[1] // self._block_bytes * weights))
         self.nbytes: int = data.nbytes
-        self.bits = _LAYOUTS[block_type].bits if block_type in _LAYOUTS else 8  # of `integers`
+        self._layout = _LAYOUTS.get(block_type.name)
+        self.bits = 8 if self._layout is None else self._layout.bits  # of `integers`
 
     def __len__(self) -> int:
         return len(self.data)
@@ -52,15 +59,18 @@ class Quantised:
         return Quantised(self.data[ids.numpy()], self.block_type).dequantised()
 
     def dequantised(self) -> Tensor:
+        import gguf
+
         return torch.from_numpy(gguf.dequantize(self.data, self.block_type))
 
     def integers(self) -> Integers:
         """Exactly the weights, for a type in `_LAYOUTS`. Any other is rounded to Q8_0 first."""
-        if self.block_type not in _LAYOUTS:
-            rounded = gguf.quantize(self.dequantised().numpy(), BlockType.Q8_0)
-            return Quantised(rounded, BlockType.Q8_0).integers()
-        size = gguf.GGML_QUANT_SIZES[self.block_type][1]
-        values, scales, offsets = _LAYOUTS[self.block_type].read(self.data.reshape(-1, size))
+        import gguf
+
+        if self._layout is None:
+            q8_0 = gguf.GGMLQuantizationType.Q8_0
+            return Quantised(gguf.quantize(self.dequantised().numpy(), q8_0), q8_0).integers()
+        values, scales, offsets = self._layout.read(self.data.reshape(-1, self._block_bytes))
         return Integers(
             torch.from_numpy(values.view(np.int8).reshape(self.shape)),
             torch.from_numpy(scales.reshape(len(self), -1)),
@@ -90,7 +100,7 @@ def _unpacked(packed: Bytes, bits: int, run: int) -> Bytes:
 
 def _five_bits(packed: Bytes) -> Bytes:
     fifths = np.unpackbits(packed[:, :4], axis=1, bitorder="little")
-    return _unpacked(packed[:, 4:], 4, 16) | fifths << 4
+    return _unpacked(packed[:, 4:], 4, 16) | fifths << np.uint8(4)
 
 
 # Subtracting from bytes wraps around, to the right int8.
@@ -116,6 +126,8 @@ def _q8_0(blocks: Bytes) -> _Fields:
 
 def _k_scales(blocks: Bytes) -> tuple[Floats, Floats]:
     """Eight scales and eight offsets of 6 bits each, themselves scaled."""
+    import gguf
+
     scales, minima = gguf.quants.Q4_K.get_scale_min(blocks[:, 4:16])
     return _half(blocks, 0) * scales, -_half(blocks, 2) * minima
 
@@ -126,7 +138,7 @@ def _q4_k(blocks: Bytes) -> _Fields:
 
 def _q5_k(blocks: Bytes) -> _Fields:
     fifths = _unpacked(blocks[:, 16:48], 1, _GROUP)
-    return _unpacked(blocks[:, 48:], 4, _GROUP) | fifths << 4, *_k_scales(blocks)
+    return _unpacked(blocks[:, 48:], 4, _GROUP) | fifths << np.uint8(4), *_k_scales(blocks)
 
 
 def _q6_k(blocks: Bytes) -> _Fields:
@@ -140,12 +152,12 @@ class _Layout(NamedTuple):
 
 
 _LAYOUTS = {
-    BlockType.Q4_0: _Layout(4, _q4_0),
-    BlockType.Q4_1: _Layout(4, _q4_1),
-    BlockType.Q4_K: _Layout(4, _q4_k),
-    BlockType.Q5_0: _Layout(5, _q5_0),
-    BlockType.Q5_1: _Layout(5, _q5_1),
-    BlockType.Q5_K: _Layout(5, _q5_k),
-    BlockType.Q6_K: _Layout(6, _q6_k),
-    BlockType.Q8_0: _Layout(8, _q8_0),
+    "Q4_0": _Layout(4, _q4_0),
+    "Q4_1": _Layout(4, _q4_1),
+    "Q4_K": _Layout(4, _q4_k),
+    "Q5_0": _Layout(5, _q5_0),
+    "Q5_1": _Layout(5, _q5_1),
+    "Q5_K": _Layout(5, _q5_k),
+    "Q6_K": _Layout(6, _q6_k),
+    "Q8_0": _Layout(8, _q8_0),
 }

@@ -11,6 +11,7 @@ from mentored.gpu_impl.backends.layers import activate, add_norm
 from mentored.gpu_impl.backends.slot_table import SlotTable
 from mentored.gpu_impl.models.architecture import Rotary
 from mentored.gpu_impl.models.linear import Linear, Packer
+from mentored.gpu_impl.models.quantised import as_floats
 from mentored.gpu_impl.models.weights import ModelWeights, Norms
 
 
@@ -29,7 +30,7 @@ class TorchModel:
         self, weights: ModelWeights, packer: Packer, progress: Callable[[], object]
     ) -> None:
         self.shape, self.device, self.dtype = weights.shape, packer.device, packer.arithmetic
-        embedding = weights.embedding()
+        embedding = as_floats(weights.embedding())
         on_cpu = self.device.type == "cpu"
         self._embedding = embedding.clone() if on_cpu else packer.floats(embedding)
         self._head = packer([self._embedding if weights.tied else weights.head()], None, True)

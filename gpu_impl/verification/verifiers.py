@@ -4,7 +4,7 @@ The three share a signature. Each returns, for every row, how many drafts it kee
 token that follows them. Uniforms are arguments, so that tests can replay them on the oracle.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,10 +23,6 @@ class Block(NamedTuple):
     target: Tensor  # [B, K + 1, V]
     uniforms: Tensor  # [B, K + 1]: a coin for each draft, then one for the last token
     values: Tensor | None = None  # [B, K]: the rule's value at each position, in place of its own
-
-
-class Verifier(Protocol):
-    def __call__(self, block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, Tensor]: ...
 
 
 def verify_tokens(block: Block, rule: FloatRule, static: bool) -> tuple[Tensor, Tensor]:

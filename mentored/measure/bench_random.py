@@ -75,7 +75,7 @@ class RandomBench:
         self, pair: Pair, target: Any, draft: Any
     ) -> Iterator[tuple[Contender, float | None]]:
         """Each with the acceptance to assume. The one that is slow to compile comes last."""
-        for rule, acceptance in {None: None, **ACCEPTANCE}.items():
+        for rule, acceptance in [(None, None), *ACCEPTANCE.items()]:
             with closing(self._engine(pair, rule)) as engine:
                 yield ours(rule or "plain", engine, self.temperature), acceptance
         draft.generation_config.update(

@@ -45,7 +45,7 @@ class _NamedSchema(Body):
 class _ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
-    content: dict[str, Any] | None = Field(None, alias="schema")  # llama-server's place for it
+    content: dict[str, Any] | None = Field(default=None, alias="schema")  # as llama-server has it
 
 
 class GenerationBody(Body):

@@ -70,7 +70,7 @@ def test_an_engines_words_stay_text(audit, tmp_path):
 def test_an_engine_runs_in_its_own_process(audit):
     status, out, _ = audit("--engine", "engine.py:stuck")
     assert status == 1
-    assert "which the target rules out" in out
+    assert "of the far pair made 100.0%" in out
     assert "Not tried: eos" in out
 
 

@@ -52,8 +52,7 @@ def summarise(summary, law, draft, scale, subtract, vocabulary, span, BLOCK: tl.
     """Write the summary of this program's part."""
     part = tl.program_id(1)
     weights, mass = tl.full((), 0.0, tl.float64), tl.full((), 0.0, tl.float64)
-    peak = -1.0
-    place = 0
+    peak, place = tl.full((), -1.0, tl.float32), tl.full((), 0, tl.int32)
     for start in range(part * span, tl.minimum(part * span + span, vocabulary), BLOCK):
         token = start + tl.arange(0, BLOCK)
         inside = token < vocabulary

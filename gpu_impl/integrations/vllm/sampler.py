@@ -94,7 +94,7 @@ class Drafts:
         if self.cache.row_mapping is not None:  # each tensor-parallel rank holds its own requests
             slots = self.cache.row_mapping[slots].long().clamp(min=0)
         steps = self.steps[rows].clamp(max=logits.shape[1] - 1)
-        before_temperature = logits[slots, steps, : target.shape[1]].float()
+        before_temperature: Tensor = logits[slots, steps, : target.shape[1]].float()
         return (before_temperature / self.temperatures[rows, None]).softmax(-1)
 
 

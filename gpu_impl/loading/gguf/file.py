@@ -60,7 +60,7 @@ class _Reader(gguf.GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY or self.byte_order != "I":
             return super()._get_field_parts(orig_offs, raw_type)
-        data = memoryview(self.data)
+        data = self.data.data
         item_type, count = struct.unpack_from("=IQ", data, orig_offs)
         offset, parts = orig_offs + struct.calcsize("=IQ"), list[Any]()
         if item_type == GGUFValueType.STRING:

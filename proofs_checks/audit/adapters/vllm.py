@@ -75,8 +75,8 @@ class Older(Adapter):
         super().__init__(function)
         check_arguments(function, "vllm", 8)
         known = parameters(function).values()
-        names = [one.name for one in known if one.kind != Parameter.VAR_POSITIONAL]
-        sixth = names[5] if len(names) >= 8 else "target_logits"
+        names = [one.name for one in known if one.kind < Parameter.VAR_POSITIONAL]
+        sixth = names[5] if len(names) > 5 else "target_logits"
         self._probs = sixth == "target_probs"
         if names[:1] == ["draft_token_ids"] and sixth not in ("target_probs", "target_logits"):
             raise UnknownSignature.because(f"{sixth} may be logits or probabilities")

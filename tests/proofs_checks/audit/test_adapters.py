@@ -21,7 +21,8 @@ def test_transformers_is_lossless():
 
 def test_transformers_lossy_mode_is_the_ensemble_except_where_the_target_has_zeros():
     report = audit_verifier(_speculative_sampling, "ensemble=0.3", adapter="transformers", **QUICK)
-    assert [(found.kind, found.probes) for found in report.findings] == [("ruled-out", ("zeros",))]
+    with_zeros = "zeros", "float16", "bfloat16"
+    assert [(found.kind, found.probes) for found in report.findings] == [("ruled-out", with_zeros)]
 
 
 def test_a_weight_that_the_user_binds_is_kept():
