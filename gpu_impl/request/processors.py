@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers.generation import logits_process
 
 from mentored.gpu_impl.models.runner import ModelInfo, upload
-from mentored.gpu_impl.request.grammar import Grammar, GrammarMask
 from mentored.gpu_impl.request.penalties import Penalties
 from mentored.gpu_impl.request.sampling import Processor
 from mentored.spec.errors import MentoredError, shown
@@ -46,7 +45,7 @@ class TokenSettings:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def processor(
-        self, params: SamplingParams, prompt_length: int, grammar: Grammar | None
+        self, params: SamplingParams, prompt_length: int, grammar_mask: Processor | None
     ) -> Processor | None:
         device, eos = str(self._target.device), self.eos_token_id
         chain: list[Any] = []
@@ -79,8 +78,8 @@ class TokenSettings:
         if self.begin_suppress_tokens:
             at_start = logits_process.SuppressTokensAtBeginLogitsProcessor
             chain.append(at_start(self.begin_suppress_tokens, prompt_length, device))
-        if grammar is not None:
-            chain.append(GrammarMask(grammar, prompt_length))
+        if grammar_mask is not None:
+            chain.append(grammar_mask)
         chain += self.logits_processor
         return _chained(chain) if chain else None
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,8 @@ from transformers.generation import logits_process
 from mentored.gpu_impl.loading.tokenizer import encode, is_chat, open_turn
 from mentored.gpu_impl.models.runner import ModelInfo
 from mentored.gpu_impl.request.generation_config import INHERITED
-from mentored.gpu_impl.request.grammar import Grammar
 from mentored.gpu_impl.request.processors import TokenSettings
-from mentored.gpu_impl.request.sampling import Sampling
+from mentored.gpu_impl.request.sampling import Processor, Sampling
 from mentored.gpu_impl.request.schedules import Schedule
 from mentored.gpu_impl.request.sequence import Sequence
 from mentored.gpu_impl.request.stopping import StopChecker
@@ -73,7 +73,7 @@ class Settings:
         self._marker = self._read_marker()
         self._stops = self._read_stops()
         self._tokens = TokenSettings(self._values, target, strict_eos="eos_token_id" in given)
-        self._grammar = self._read_grammar()
+        self._mask_after = self._read_grammar()
         self._shaping = asdict(self.params) | self._tokens.as_given()
 
     def encode(self, prompt: object) -> list[int]:
@@ -105,7 +105,7 @@ class Settings:
             self.sampling,
             stop_checker,
             self._schedule(prompt if chat else None, ids),
-            self._tokens.processor(self.params, len(ids), self._grammar),
+            self._tokens.processor(self.params, len(ids), self._mask_after(len(ids))),
             self._shaping,
             self._batch_size,
             drift=bool(self.params.drift) and not self.sampling.greedy,
@@ -177,11 +177,16 @@ class Settings:
             raise MentoredError("lossless_after needs a tokenizer, or a token id")
         return marker
 
-    def _read_grammar(self) -> Grammar | None:
+    def _read_grammar(self) -> Callable[[int], Processor | None]:
+        """From a prompt's length to the mask of the text after it."""
         if "json_schema" not in self._values:
-            return None
+            return lambda _: None
+        # Only now, as a GPU host may not have llguidance.
+        from mentored.gpu_impl.request.grammar import Grammar, GrammarMask
+
         schema, eos_ids = self._values["json_schema"], self._tokens.eos_token_id
-        return Grammar(schema, self._tokenizer, self._target.vocabulary, eos_ids)
+        grammar = Grammar(schema, self._tokenizer, self._target.vocabulary, eos_ids)
+        return partial(GrammarMask, grammar)
 
     def _read_stops(self) -> list[str]:
         given = self._values.get("stop", self._values.get("stop_strings", []))

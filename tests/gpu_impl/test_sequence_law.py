@@ -166,7 +166,12 @@ def test_plain_decoding_is_the_target(target):
 
 
 def residual_from_the_target(decoder, monkeypatch):
-    monkeypatch.setattr(verifiers, "_residual", lambda goal, pi, draft: pi)
+    last_token = verifiers._last_token
+
+    def subtracting_nothing(block, *rest):
+        return last_token(block._replace(draft=0 * block.draft), *rest)
+
+    monkeypatch.setattr(verifiers, "_last_token", subtracting_nothing)
 
 
 def rewound_by_one_too_few(decoder, monkeypatch):

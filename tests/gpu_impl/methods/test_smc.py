@@ -72,7 +72,7 @@ def test_the_law_is_neither_the_targets_nor_that_of_fewer_particles(models, exac
 
 def weights_ignore_the_draft(monkeypatch):
     block = method._block
-    monkeypatch.setattr(method, "_block", lambda report: block(report)._replace(draft_logprobs=[0]))
+    monkeypatch.setattr(method, "_block", lambda *parts: block(*parts)._replace(draft_logprobs=[0]))
 
 
 def the_heaviest_is_returned(monkeypatch):

@@ -52,7 +52,7 @@ def test_lossless_after_follows_the_oracle(
 ):
     device = take(path, monkeypatch)
     decoder = Decoder(TARGET, DRAFT, draft_length=3, tokenizer=tokenizer, device=device)
-    decoder._engine.scheduler.method._acceptance._by_block = verification == "block"
+    decoder._engine.scheduler.method.acceptance._by_block = verification == "block"
     counts = sample(decoder, [0], 4, rule=rule, lossless_after=marker)
     text = LETTERS[marker] if isinstance(marker, int) else marker
     assert fit(counts, law(rule, text, verification)) > FALSE_ALARM
