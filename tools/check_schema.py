@@ -1,10 +1,11 @@
 """Check structured output on a running server, at a large budget.
 
     mentored serve --target HuggingFaceTB/SmolLM2-360M-Instruct \\
-        --draft HuggingFaceTB/SmolLM2-135M-Instruct
+        --draft HuggingFaceTB/SmolLM2-135M-Instruct --draft-length 4
     python tools/check_schema.py
 
 It fails unless nine answers in ten finish, all of those validate, and drafts were accepted.
+Its answers come ten at a time, where `auto` on a few cores would draft nothing.
 """
 
 import argparse

@@ -3,6 +3,7 @@
 import json
 import re
 import uuid
+from types import SimpleNamespace
 from typing import Any
 
 from transformers.cli.serving.utils import get_response_template
@@ -53,7 +54,9 @@ class ReplyFormat:
     """How a model marks its replies: its tokenizer's response template, or its family's."""
 
     def __init__(self, tokenizer: Any, config: Any) -> None:
-        self.template = get_response_template(tokenizer, config)
+        # transformers 5.17 asks for the model, and later releases for its config.
+        either: Any = SimpleNamespace(config=config, model_type=config.model_type)
+        self.template = get_response_template(tokenizer, either)
         added = tokenizer.added_tokens_decoder.values()
         special = sorted((token.content for token in added if token.special), key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, special)) or "(?!)")

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 from mentored.gpu_impl.backends.cpu import library
 from mentored.gpu_impl.backends.graphs import Execution
@@ -25,6 +26,9 @@ AVX2 = library.INSTRUCTION_SETS["avx2"]
 _CAN_COMPILE = library.instruction_flags() and shutil.which(os.environ.get("CC") or "cc")
 _NO_COMPILER = "needs Linux, a supported CPU and a C compiler"
 needs_native = pytest.mark.skipif(not _CAN_COMPILE, reason=_NO_COMPILER)
+needs_rollback = pytest.mark.skipif(
+    transformers.__version__.startswith("5.17."), reason="it cannot roll back a recurrent state"
+)
 
 
 def take(path, monkeypatch):

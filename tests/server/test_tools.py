@@ -151,6 +151,8 @@ def test_a_familys_format_serves_a_tokenizer_with_none(tokenizer):
     text = '<think>\na < b\n</think>\n\nSo\n\nthen <b>\n<tool_call>\n{"name": "time"}\n</tool_call>'
     expected = tokenizer.parse_response(text, form.template, prefix=prompt)
     reasoning, content, calls = merged(ParsedReply(form, prompt, [], 9, False).feed(text, True))
-    assert reasoning == {"reasoning_content": expected["reasoning_content"]}
+    assert reasoning == {
+        "reasoning_content": expected.get("thinking") or expected["reasoning_content"]
+    }
     assert content == {"content": expected["content"]}
     assert calls["tool_calls"][0]["function"] == {"name": "time", "arguments": "{}"}

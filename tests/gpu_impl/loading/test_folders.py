@@ -12,7 +12,7 @@ from mentored.gpu_impl.models import repacking
 from mentored.gpu_impl.models.kv_cache import SlotRunner
 from mentored.gpu_impl.models.linear import Packer
 from tests.gpu_impl.models.test_runners import YARN, logits_of, runner_of
-from tests.gpu_impl.paths import take
+from tests.gpu_impl.paths import needs_rollback, take
 from tests.gpu_impl.toys import (
     FAMILIES,
     RECURRENT,
@@ -57,13 +57,12 @@ def test_what_transformers_keeps_in_float32_is_not_rounded(dtype, tmp_path, monk
     experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
     model = tiny("glm4_moe", **FAMILIES["llama"], **experts)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(saved(model, tmp_path), dtype=dtype)
-    assert {weight.dtype for weight in theirs.parameters()} == {dtype, torch.float32}
+    assert {weight.dtype for weight in theirs.state_dict().values()} == {dtype, torch.float32}
     packer = Packer(torch.device(take("torch", monkeypatch)), dtype, dtype)
     packer.arithmetic = dtype  # as on a GPU
     for source in (model, theirs):
         ours, _, _ = repacking.prepared(source, packer)
-        expected = dict(theirs.named_parameters())
-        torch.testing.assert_close(dict(ours.named_parameters()), expected, atol=0, rtol=0)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
 
 
 def multimodal(kind, family, vision=VISION, **options):
@@ -84,7 +83,9 @@ def multimodal(kind, family, vision=VISION, **options):
         ("idefics3", "llama", {"pad_token_id": None}, True),
         ("smolvlm", "llama", {"pad_token_id": None}, True),
         ("llava_next", "llama", {}, False),
-        ("qwen3_5", "qwen3_5_text", {"vision": QWEN_VISION}, False),
+        pytest.param(
+            "qwen3_5", "qwen3_5_text", {"vision": QWEN_VISION}, False, marks=needs_rollback
+        ),
     ],
 )
 def test_the_text_model_of_a_multimodal_checkpoint(kind, family, options, is_tuned, tmp_path):

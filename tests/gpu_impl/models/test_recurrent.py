@@ -8,6 +8,7 @@ from mentored import Decoder, MentoredError
 from mentored.gpu_impl.models.recurrent_runner import RecurrentRunner
 from mentored.reference import sequence_law
 from tests.gpu_impl.models.test_runners import VOCABULARY, exercise, runner_of
+from tests.gpu_impl.paths import needs_rollback
 from tests.gpu_impl.toys import (
     FALSE_ALARM,
     FAMILIES,
@@ -40,6 +41,7 @@ def fresh_reads(monkeypatch):
 
 
 @pytest.mark.parametrize("family", RECURRENT)
+@needs_rollback
 def test_ragged_passes_rewinds_and_forks(family):
     model = tiny(family, VOCABULARY)
     runner = runner_of(model)
@@ -49,12 +51,14 @@ def test_ragged_passes_rewinds_and_forks(family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "mamba"])
+@needs_rollback
 def test_greedy_tokens_are_transformers(family, tmp_path):
     model = tiny(family, 12, seed=1)
     assert_greedy(saved(model, tmp_path), model, tiny(vocabulary=12))
 
 
 @pytest.mark.parametrize("family", ["lfm2", "mamba"])
+@needs_rollback
 def test_a_recurrent_draft_is_rolled_back_and_never_reread(family, fresh_reads):
     target, draft = tiny(family, 12, seed=1), tiny(family, 12, seed=1)
     draft.lm_head.weight.data[:4] *= -1  # so that some drafts of a round are kept, and some not
@@ -78,6 +82,7 @@ def test_long_prompts_and_long_scored_passes(family):
 
 
 @pytest.mark.parametrize("planted", [False, True])
+@needs_rollback
 def test_the_sampled_law_is_exact_unless_the_state_is_rolled_back_too_little(planted, monkeypatch):
     crop = RecurrentLayer.crop
 
@@ -102,6 +107,7 @@ def test_the_sampled_law_is_exact_unless_the_state_is_rolled_back_too_little(pla
     assert (fit(counts, law) > FALSE_ALARM) == (not planted)
 
 
+@needs_rollback
 def test_smc_forks_a_hybrid_after_reading_its_prompt_once(fresh_reads):
     target = tiny("qwen3_5_text", 12, seed=1)
     decoder = Decoder(target, target, method="smc", particles=4, draft_length=2)
@@ -110,9 +116,10 @@ def test_smc_forks_a_hybrid_after_reading_its_prompt_once(fresh_reads):
     assert len(fresh_reads) == 2
 
 
-def test_a_cache_that_cannot_be_cropped_decodes_plainly_and_says_so(monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "mamba"])
+def test_a_cache_that_cannot_be_cropped_decodes_plainly_and_says_so(family, monkeypatch):
     monkeypatch.setattr(RecurrentLayer, "is_croppable", False)  # as in transformers 5.17
-    model = tiny("mamba", VOCABULARY, seed=1)
+    model = tiny(family, VOCABULARY, seed=1)
     with pytest.warns(UserWarning, match="roll"):
         decoder = Decoder(model, tiny(vocabulary=VOCABULARY), "lossless", draft_length=3)
     result = decoder.generate(PROMPT, 8, temperature=0)
