@@ -42,7 +42,7 @@ static void products(Matrix format, int variant) {
         float *weights = noise(2 * inputs, 0, 0);
         unpack(m, (int64_t[]){0, 69}, 2, weights);
         show("unpack", variant, weights, 2 * inputs);
-        for (int64_t rows = 1; rows < 300; rows = rows < 8 ? rows + 1 : 5 * rows) {
+        for (int64_t rows = 1; rows < 300; rows = rows < 13 ? rows + 1 : 4 * rows) {
             float *y = noise(rows * m->outputs, 0, 0);
             linear(m, noise(rows * inputs, 0, 1), rows, y, 2);
             show("linear", variant, y, rows * m->outputs);

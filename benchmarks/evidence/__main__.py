@@ -58,8 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--particles", type=positive, nargs="+", default=[2, 8], help="(2 8)")
     for flag, default, about in (
         ("--items", 300, "test items for the part default"),
-        ("--other-items", 25, "of them, for the parts close and head"),
-        ("--block", 25, "items that one setting answers before the next takes its turn"),
+        ("--other-items", 24, "of them, for the parts close and head"),
+        ("--timed", 24, "of them that run alone and are timed; the rest share passes"),
+        ("--block", 8, "timed items that one setting answers before the next takes its turn"),
         ("--tune-prompts", 16, "tuning items to compare the rules on"),
         ("--steps", 25, "of training the head, on the other tuning items; the paper took 100"),
         ("--max-new-tokens", None, "instead of the task's own limit"),

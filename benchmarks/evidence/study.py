@@ -21,6 +21,7 @@ from mentored.gpu_impl.engine import Engine, MethodConfig, Pair
 from mentored.measure.paired import answer_each
 
 _TEMPERATURE = 0.7
+_TOGETHER = 6  # items that share passes, where none is timed
 
 
 class UnfinishedError(Exception):
@@ -49,9 +50,11 @@ class Study:
         """
         found: dict[str, Answers] = {name: [] for name in settings}
         names, items = list(settings), min(items, len(self._task.test))
+        timed = min(items, self.args.timed)
+        blocks = [*_blocks(0, timed, self.args.block), *_blocks(timed, items, 5 * self.args.block)]
         with suppress(UnfinishedError):
-            for turn, first in enumerate(range(0, items, self.args.block)):
-                block, lead = range(first, min(first + self.args.block, items)), turn % len(names)
+            for turn, block in enumerate(blocks):
+                lead = turn % len(names)
                 for name in names[lead:] + names[:lead]:
                     found[name] += self._block(part, name, settings[name], block)
         done = min(map(len, found.values()))
@@ -81,6 +84,7 @@ class Study:
 
     def _block(self, part: str, name: str, setting: Setting, block: range) -> Answers:
         items = [self._task.test[index] for index in block]
+        is_timed = block.start < self.args.timed
 
         def answer() -> Answers:
             gc.collect()  # the last setting's weights
@@ -90,9 +94,10 @@ class Study:
                 warm_up = engine.settings(self._given | {"max_new_tokens": 4})
                 engine.complete([engine.prepare(self._task.tuning[0].messages, warm_up)])
                 prompts = zip(block, (item.messages for item in items), strict=True)
-                results = answer_each(engine, self._given, prompts)
+                results = answer_each(engine, self._given, prompts, 1 if is_timed else _TOGETHER)
                 shown = tqdm(results, f"{name}, from item {block.start}", len(block), disable=None)
-                return [_record(r, item.answer) for r, item in zip(shown, items, strict=True)]
+                pairs = zip(shown, items, strict=True)
+                return [_record(result, item.answer, is_timed) for result, item in pairs]
 
         stem = f"{part}/{name.replace(',', '').replace(' ', '-')}.{block.start}-{block.stop}"
         return self._kept(stem, [self.args.target, setting, self._given, items], answer)
@@ -111,12 +116,16 @@ class Study:
         return kept["result"]
 
 
-def _record(result: Result, answer: str) -> dict[str, Any]:
+def _blocks(start: int, stop: int, size: int) -> list[range]:
+    return [range(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def _record(result: Result, answer: str, is_timed: bool) -> dict[str, Any]:
     origins = [token.origin for token in result.tokens]
     return {
         "text": result.text,
         "right": bool(IS_RIGHT(result.text, answer)),
         "tokens": len(origins),
         **{origin: origins.count(origin) for origin in ("drafted", "corrected")},
-        **{name: getattr(result.stats, name) for name in ("seconds", "prompt_seconds")},
+        **{name: getattr(result.stats, name) for name in ("seconds", "prompt_seconds") if is_timed},
     }

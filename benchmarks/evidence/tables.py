@@ -21,7 +21,7 @@ def print_accuracy(title: str, answers: dict[str, Answers]) -> None:
         [name, *_accuracy(own, baseline), _acceptance(own), *_speed(own, baseline)]
         for name, own in answers.items()
     ]
-    _print(f"{title}: {len(baseline)} items", header, rows)
+    _print(f"{title}: {len(baseline)} items, {len(_timed(baseline))} timed", header, rows)
 
 
 def print_equal_kl(tuned: dict[str, Any]) -> None:
@@ -69,10 +69,13 @@ def _acceptance(answers: Answers) -> str:
 
 
 def _speed(answers: Answers, baseline: Answers) -> list[str]:
+    length = _total(answers, "tokens") / len(answers)
+    is_baseline = answers is baseline
+    answers, baseline = _timed(answers), _timed(baseline)
     tokens, seconds = _total(answers, "tokens"), _total(answers, "seconds")
     whole = (seconds + _total(answers, "prompt_seconds")) / len(answers)
-    cells = [f"{tokens / len(answers):.0f}", f"{whole:.2f}", f"{tokens / seconds:.1f}"]
-    if answers is baseline:
+    cells = [f"{length:.0f}", f"{whole:.2f}", f"{tokens / seconds:.1f}"]
+    if is_baseline:
         return [*cells, ""]
     # The time that each answer would have taken at the baseline's pace on that item, over its own.
     gain = Ratios()
@@ -80,6 +83,10 @@ def _speed(answers: Answers, baseline: Answers) -> list[str]:
         gain.add(ours["tokens"] * theirs["seconds"] / theirs["tokens"], ours["seconds"])
     ratio, interval = gain.estimate()
     return [*cells, f"{ratio:.2f}×" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")]
+
+
+def _timed(answers: Answers) -> Answers:
+    return [answer for answer in answers if "seconds" in answer]
 
 
 def _total(answers: Answers, name: str) -> float:

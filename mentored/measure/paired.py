@@ -1,6 +1,6 @@
-"""Answer prompts one at a time, with random numbers that other settings share."""
+"""Answer prompts as if one at a time, with random numbers that other settings share."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +12,10 @@ _ENDING = 2  # tokens
 
 
 def answer_each(
-    engine: Engine, given: Mapping[str, Any], prompts: Iterable[tuple[int, object]]
+    engine: Engine,
+    given: Mapping[str, Any],
+    prompts: Iterable[tuple[int, object]],
+    together: int = 1,
 ) -> Iterator[Result]:
     """`prompts` are numbered. Equal seeds and numbers share their random numbers.
 
@@ -20,14 +23,18 @@ def answer_each(
     So each round gets a stream named by the text's last tokens, and by how many rounds have begun
     after them: texts that meet again, as at the next step of a sum, go on together. No stream is
     used twice in a text, so its law is unchanged.
+
+    With `together` sharing their passes, each still drafts as if alone. On a CPU the texts are
+    then the same, and come sooner, but their seconds are not those of one prompt.
     """
     settings = engine.settings(given)
-    for index, prompt in prompts:
-        request = engine.prepare(prompt, settings, index)
-        uses: Counter[tuple[int, ...]] = Counter()
-        for _ in engine.run([request]):
-            ending = tuple(request.sequence.ids[-_ENDING:])
-            uses[ending] += 1
-            name = np.random.SeedSequence(settings.seed, spawn_key=(index, *ending, uses[ending]))
-            request.sequence.random = np.random.default_rng(name)
-        yield request.result()
+    requests = [engine.prepare(prompt, settings, index) for index, prompt in prompts]
+    unanswered, uses = deque(requests), Counter[tuple[object, ...]]()
+    for request in engine.run(requests, together):
+        ending = tuple(request.sequence.ids[-_ENDING:])
+        uses[request, ending] += 1
+        key = request.index, *ending, uses[request, ending]
+        name = np.random.SeedSequence(settings.seed, spawn_key=key)
+        request.sequence.random = np.random.default_rng(name)
+        while unanswered and unanswered[0].finished:
+            yield unanswered.popleft().result()

@@ -21,7 +21,7 @@ def test_a_run_answers_every_question_and_resumes(tmp_path, monkeypatch, capsys)
     items = [{"question": f"Item {n}?", "answer": f"<<7>>#### {1 + (n == 0)}"} for n in range(11)]
     flags += ["--test", write_rows(tmp_path / "test.jsonl", items[:4])]
     flags += ["--train", write_rows(tmp_path / "train.jsonl", items)]
-    flags += ["--max-new-tokens", "2", "--steps", "2"]
+    flags += ["--max-new-tokens", "2", "--steps", "2", "--timed", "2"]
     pretend_machine(monkeypatch, timed=False)
 
     def run(*more):
@@ -30,7 +30,7 @@ def test_a_run_answers_every_question_and_resumes(tmp_path, monkeypatch, capsys)
         return capsys.readouterr().out
 
     tables = run()
-    assert "The default: 4 items" in tables
+    assert "The default: 4 items, 2 timed" in tables
     assert "| lossless | 75.0 (30.1 to 95.4) |" in tables
     for name in ("default", "int8"):
         assert (

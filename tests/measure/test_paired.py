@@ -7,10 +7,12 @@ from math import prod
 import pytest
 from scipy.stats import multinomial
 
+from mentored.gpu_impl.drafters.planning import Planner
 from mentored.gpu_impl.engine import Engine, MethodConfig, Pair
 from mentored.measure.accuracy import GOAL, more_items, paired_interval
 from mentored.measure.paired import answer_each
-from tests.gpu_impl.toys import FALSE_ALARM, byte_tokenizer, constant, fit
+from tests.gpu_impl.paths import needs_native
+from tests.gpu_impl.toys import FALSE_ALARM, byte_tokenizer, constant, fit, tiny
 from tests.training.markov import chain
 
 TARGET = [0.6, 0.4]
@@ -36,6 +38,21 @@ def test_texts_that_meet_again_go_on_together():
 
     assert digits("?") == digits("a") == digits("x")
     assert len(set(digits("x"))) > 3
+
+
+@needs_native
+def test_prompts_that_share_passes_get_the_texts_that_they_get_alone(monkeypatch):
+    def round_seconds(self, rows, drafts, steps):  # so only a row that is alone would draft
+        return 1 + steps * (rows - 0.95)
+
+    monkeypatch.setattr(Planner, "round", round_seconds)
+    engine = Engine(Pair(tiny(seed=1), tiny(), device="cpu"), MethodConfig.parse())
+    prompts = list(enumerate([0, 1] * length for length in range(1, 8)))
+    alone, together = (
+        list(answer_each(engine, {"max_new_tokens": 30, "seed": 0}, prompts, n)) for n in (1, 3)
+    )
+    assert [result.tokens for result in together] == [result.tokens for result in alone]
+    assert all(result.stats.accepted for result in together)
 
 
 @pytest.mark.parametrize(("gain", "loss"), [(0.02, 0.02), (0.05, 0.15), (0.2, 0.2)])

@@ -74,8 +74,8 @@ static void multiply_panel(const Matrix *m, int64_t panel, const char *staged, i
                            float *totals) {
     _Alignas(64) char copy[BLOCK / 2 * LINE];
     // Rows are split evenly among the fewest tiles. The first decodes the weights for the others.
-    const int64_t tiles = (rows + ROWS - 1) / ROWS, height = (rows + tiles - 1) / tiles;
-    const int64_t runs = tiles * (PANEL / WIDTH) * (BLOCK / RUN), bytes = block_bytes(m);
+    const int64_t most = most_rows(m->coding), tiles = (rows + most - 1) / most, height = (rows + tiles - 1) / tiles;
+    const int64_t runs = tiles * (PANEL / LANES / vectors_for(height)) * (BLOCK / RUN), bytes = block_bytes(m);
     const int copies = tiles > 1 && (m->coding == FLOAT12 || m->coding == INT8);
     Tile t = {.m = m, .block = block_at(m, panel, 0)};
     t.ahead = (Prefetcher){.next = t.block + PREFETCH, .pace = (bytes + runs - 1) / runs};
@@ -83,13 +83,13 @@ static void multiply_panel(const Matrix *m, int64_t panel, const char *staged, i
     for (int64_t block = 0; block < blocks_of(m); block++, t.block += bytes) {
         t.ahead.due = t.block + PREFETCH;
         for (int64_t top = 0; top < rows; top += height) {
-            const int decoded = copies && top > 0;
+            const int decoded = copies && top > 0, here = least(height, rows - top);
             t.inputs = staged + (block * all + top) * input_bytes(m);
             t.totals = totals + top * PANEL;
             t.codes = decoded ? copy : t.block + codes_at(m);
-            for (t.output = 0; t.output < PANEL; t.output += WIDTH) {
+            for (t.output = 0; t.output < PANEL; t.output += vectors_for(here) * LANES) {
                 t.copy = copies ? copy + 4 * t.output : NULL;
-                TILES_OF[decoded ? INT16 : m->coding](&t, least(height, rows - top));
+                TILES_OF[decoded ? INT16 : m->coding](&t, here);
             }
         }
     }

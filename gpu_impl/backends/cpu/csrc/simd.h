@@ -1,6 +1,8 @@
 // Vector types, and the operations on them. What a processor does its own way is in arch/:
 //
 //   VECTORS, ROWS    the largest tile of sums that its registers hold
+//   TALL_ROWS        the most rows in a tile of half that width
+//   pinned           a sum, held in the register of its place in the tile
 //   PREFETCH         how many bytes ahead weights are fetched, and to which LOCALITY
 //   splat, fma_ps, min_ps, max_ps, max_lanes, nearest
 //   add_product      sum + a·b, with the sum kept in its register

@@ -2,8 +2,6 @@
 #pragma once
 #include "formats.h"
 
-#define WIDTH (VECTORS * LANES)  // outputs in a tile
-
 #define HALF (BLOCK / 2)
 
 // BLOCK inputs of one token, for an integer coding.
@@ -35,8 +33,14 @@ typedef struct {
     Prefetcher ahead;
 } Tile;
 
+// Codes take work to decode, so they go to more rows at once in a tile of half the width.
+INLINE int most_rows(int coding) { return is_float(coding) ? ROWS : TALL_ROWS; }
+INLINE int vectors_for(int rows) { return rows > ROWS ? VECTORS / 2 : VECTORS; }
+
 #define EACH_ROW UNROLLED for (int r = 0; r < rows; r++)
-#define EACH_VECTOR UNROLLED for (int v = 0; v < VECTORS; v++)
+#define EACH_VECTOR UNROLLED for (int v = 0; v < vectors; v++)
+#define PLACE (r * vectors + v)
+#define ADD_EACH(add) EACH_VECTOR sums[PLACE] = pinned(add(pinned(sums[PLACE], PLACE), weights[v], inputs), PLACE)
 // Without this the compiler loads a whole run first, and runs out of registers.
 #define IN_ORDER __asm__ volatile("" ::: "memory")
 
@@ -45,22 +49,22 @@ INLINE void prefetch(Prefetcher *p) {
         UNROLLED for (int i = 0; i < 256; i += 64) __builtin_prefetch(p->next + i, 0, LOCALITY);
 }
 
-INLINE void float_tile(Tile *t, const int coding, const int rows) {
+INLINE void float_tile(Tile *t, const int coding, const int rows, const int vectors) {
     const float *x = t->inputs;
     const char *w = t->codes + t->output * bits_of(coding) / 8;
     Prefetcher ahead = t->ahead;
     float *totals = t->totals + t->output;
-    floats sums[ROWS][VECTORS], weights[VECTORS];
-    EACH_ROW EACH_VECTOR sums[r][v] = AT(totals + r * PANEL + v * LANES);
+    floats sums[ROWS * VECTORS], weights[VECTORS];
+    EACH_ROW EACH_VECTOR sums[PLACE] = AT(totals + r * PANEL + v * LANES);
     for (int run = 0; run < BLOCK; run += RUN) {
         prefetch(&ahead);
 #pragma GCC unroll 1
         for (int k = run; k < run + RUN; k++) {
             EACH_VECTOR weights[v] = load_floats(w, k * PANEL + v * LANES, coding);
-            EACH_ROW EACH_VECTOR sums[r][v] = add_product(sums[r][v], weights[v], splat(x[r * BLOCK + k]));
+            EACH_ROW EACH_VECTOR sums[PLACE] = add_product(sums[PLACE], weights[v], splat(x[r * BLOCK + k]));
         }
     }
-    EACH_ROW EACH_VECTOR AT(totals + r * PANEL + v * LANES) = sums[r][v];
+    EACH_ROW EACH_VECTOR AT(totals + r * PANEL + v * LANES) = sums[PLACE];
     t->ahead = ahead;
 }
 
@@ -71,7 +75,7 @@ INLINE ints splat_word(const void *p) {
 }
 
 // Add a group's sums, times their scales, to the totals.
-INLINE void add_group(const Tile *t, int64_t group, ints sums[ROWS][VECTORS], const int rows) {
+INLINE void add_group(const Tile *t, int64_t group, ints sums[ROWS * VECTORS], const int rows, const int vectors) {
     const Matrix m = *t->m;
     const Inputs *x = t->inputs;
     const char *block = t->block;
@@ -84,52 +88,52 @@ INLINE void add_group(const Tile *t, int64_t group, ints sums[ROWS][VECTORS], co
             EACH_ROW {
                 float *total = totals + r * PANEL + v * LANES;
                 const floats shifted = fma_ps(offsets, splat(x[r].sums[group]), AT(total));
-                AT(total) = fma_ps(to_floats(sums[r][v]), scales * x[r].scales[group], shifted);
+                AT(total) = fma_ps(to_floats(sums[PLACE]), scales * x[r].scales[group], shifted);
             }
         } else EACH_ROW {
             float *total = totals + r * PANEL + v * LANES;
-            AT(total) = fma_ps(to_floats(sums[r][v]), scales * x[r].scales[group], AT(total));
+            AT(total) = fma_ps(to_floats(sums[PLACE]), scales * x[r].scales[group], AT(total));
         }
     }
 }
 
-INLINE void short_tile(Tile *t, const int coding, const int rows) {
+INLINE void short_tile(Tile *t, const int coding, const int rows, const int vectors) {
     const Inputs *x = t->inputs;
     const int64_t groups = t->m->groups, size = groups == 1 ? BLOCK : BLOCK / 2;
     const char *w = t->codes + 4 * t->output;
     char *copy = t->copy;
     Prefetcher ahead = t->ahead;
     for (int64_t group = 0; group < groups; group++) {
-        ints sums[ROWS][VECTORS];
-        EACH_ROW EACH_VECTOR sums[r][v] = (ints){0};
+        ints sums[ROWS * VECTORS];
+        EACH_ROW EACH_VECTOR sums[PLACE] = (ints){0};
 #pragma GCC unroll 1
         for (int64_t k = group * size; k < (group + 1) * size; k += RUN, w += run_bytes(coding)) {
             prefetch(&ahead);
             UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
                 shorts weights[VECTORS];
                 EACH_VECTOR weights[v] = decode(w + 4 * v * LANES, pair, coding);
-                if (coding != INT16 && rows > ROWS / 2 && copy)
+                if (coding != INT16 && rows > TALL_ROWS / 2 && copy)
                     EACH_VECTOR *(shorts *)(copy + (k / 2 + pair) * LINE + 4 * v * LANES) = weights[v];
                 EACH_ROW {
                     const shorts inputs = (shorts)splat_word(x[r].codes + k + 2 * pair);
-                    EACH_VECTOR sums[r][v] = add_dot(sums[r][v], weights[v], inputs);
+                    ADD_EACH(add_dot);
                 }
                 IN_ORDER;
             }
         }
-        add_group(t, group, sums, rows);
+        add_group(t, group, sums, rows, vectors);
     }
     t->ahead = ahead;
 }
 
-INLINE void byte_tile(Tile *t, const int coding, const int rows) {
+INLINE void byte_tile(Tile *t, const int coding, const int rows, const int vectors) {
     const Inputs *x = t->inputs;
     const char *w = t->codes + 4 * t->output;
     Prefetcher ahead = t->ahead;
 #pragma GCC unroll 1
     for (int64_t group = 0; group < 2; group++) {
-        ints sums[ROWS][VECTORS];
-        EACH_ROW EACH_VECTOR sums[r][v] = splat_word(x[r].starts + group);
+        ints sums[ROWS * VECTORS];
+        EACH_ROW EACH_VECTOR sums[PLACE] = splat_word(x[r].starts + group);
 #pragma GCC unroll 1
         for (int64_t k = group * HALF; k < (group + 1) * HALF; k += RUN, w += run_bytes(coding)) {
             prefetch(&ahead);
@@ -138,24 +142,26 @@ INLINE void byte_tile(Tile *t, const int coding, const int rows) {
                 EACH_VECTOR weights[v] = *(const uints *)(w + 4 * v * LANES) >> 4 * quad & 0x0f0f0f0f;
                 EACH_ROW {
                     const ints inputs = splat_word(x[r].bytes + k + 4 * quad);
-                    EACH_VECTOR sums[r][v] = add_quads(sums[r][v], weights[v], inputs);
+                    ADD_EACH(add_quads);
                 }
                 IN_ORDER;
             }
         }
-        EACH_ROW EACH_VECTOR sums[r][v] = quads_total(sums[r][v]);
-        add_group(t, group, sums, rows);
+        EACH_ROW EACH_VECTOR sums[PLACE] = quads_total(sums[PLACE]);
+        add_group(t, group, sums, rows, vectors);
     }
     t->ahead = ahead;
 }
 
 // A tile with its coding and rows as constants, which is what keeps the sums in registers.
-#define CASE(tile, coding, n) case n: if (n <= ROWS) tile(t, coding, n); break;
+#define CASE(tile, coding, n) case n: if (n <= most_rows(coding)) tile(t, coding, n, vectors_for(n)); break;
 #define TILES(tile, coding)                                                                  \
     static void tiles_##coding(Tile *t, int rows) {                                          \
         switch (rows) {                                                                      \
             CASE(tile, coding, 1) CASE(tile, coding, 2) CASE(tile, coding, 3)                \
             CASE(tile, coding, 4) CASE(tile, coding, 5) CASE(tile, coding, 6)                \
+            CASE(tile, coding, 7) CASE(tile, coding, 8) CASE(tile, coding, 9)                \
+            CASE(tile, coding, 10) CASE(tile, coding, 11) CASE(tile, coding, 12)             \
         }                                                                                    \
     }
 TILES(float_tile, FLOAT32)

@@ -4,6 +4,7 @@
 
 #define VECTORS 2
 #define ROWS 6
+#define TALL_ROWS ROWS  // one vector wide, a tile would wait for its inputs
 #define PREFETCH 8192
 #define LOCALITY 1  // L2, as L1 can track too few misses
 
@@ -12,6 +13,7 @@
 #define min_ps _mm256_min_ps
 #define max_ps _mm256_max_ps
 #define relax _mm_pause
+#define pinned(sum, place) (sum)
 
 INLINE float max_lanes(floats v) {
     __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));

@@ -4,8 +4,9 @@
 
 #define VECTORS 4
 #define ROWS 6
+#define TALL_ROWS 12
 #ifdef __AVX512VNNI__
-#define PREFETCH 8192
+#define PREFETCH 16384
 #define LOCALITY 1  // L2, as L1 can track too few misses
 #else
 #define PREFETCH 4096
@@ -21,6 +22,16 @@
 
 INLINE ints nearest(floats v) { return (ints)_mm512_cvtps_epi32(v); }
 INLINE floats add_product(floats sum, floats a, floats b) { return fma_ps(a, b, sum); }
+
+// Without a register of its own for each sum, gcc keeps over half of a tile's on the stack.
+#define PIN(n) case n: { register ints held __asm__("zmm" #n) = sum; __asm__ volatile("" : "+v"(held)); return held; }
+INLINE ints pinned(ints sum, int place) {
+    switch (8 + place) {
+        PIN(8) PIN(9) PIN(10) PIN(11) PIN(12) PIN(13) PIN(14) PIN(15) PIN(16) PIN(17) PIN(18) PIN(19)
+        PIN(20) PIN(21) PIN(22) PIN(23) PIN(24) PIN(25) PIN(26) PIN(27) PIN(28) PIN(29) PIN(30) PIN(31)
+    }
+    return sum;
+}
 
 // Left to choose the instruction, gcc moves sums among the registers until some spill.
 INLINE ints add_dot(ints sum, shorts a, shorts b) {

@@ -5,6 +5,7 @@
 
 #define VECTORS 4
 #define ROWS 5
+#define TALL_ROWS ROWS
 #define PREFETCH 8192
 #define LOCALITY 1  // L2, as L1 can track too few misses
 
@@ -14,6 +15,7 @@
 #define max_lanes vmaxvq_f32
 #define nearest vcvtnq_s32_f32
 #define fold vpaddq_f32
+#define pinned(sum, place) (sum)
 
 INLINE void relax(void) { __asm__ volatile("yield"); }
 
