@@ -45,6 +45,7 @@ def llama_logits(checkout: Path, model: str, texts: Texts, last: int) -> Tensor:
     """Its server gives no logits for a prompt, so a small program asks its library."""
     libraries, source = checkout.resolve() / "build/bin", Path(__file__).with_name("llama_logits.c")
     flags = [f"-I{checkout}/include", f"-I{checkout}/ggml/include", f"-L{libraries}", "-lllama"]
+    flags.append("-Wno-deprecated-declarations")
     lines = "\n".join(" ".join(map(str, (len(ids), *ids))) for ids in texts)
     with tempfile.TemporaryDirectory() as scratch:
         program = f"{scratch}/logits"

@@ -23,7 +23,7 @@ PROMPTS = (HERE / "tune_prompts.txt").read_text("utf-8").splitlines()
 GGUF_TYPES, OUR_GGUF_TYPES = ("Q4_0", "Q4_K_M", "Q8_0", "f16"), ("Q4_K_M", "Q8_0")
 YARDSTICK, RELEASED = "odds=2", "odds=2, commit 7cfccf1"
 PARTS = ("main", "prompt", "batch", "wide", "transformers")
-STEADY_TOKENS = 8  # enough for a decoder whose speed does not depend on the text
+STEADY_TOKENS = 16  # enough for a decoder whose speed does not depend on the text
 PROMPT_STEPS, BATCH = 4, 8
 
 Record = dict[str, Any]
