@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 
 from benchmarks.peers import GGUF_TYPES, OUR_GGUF_TYPES, PROMPTS, add_model_flags, append, read
 from mentored.gpu_impl.engine import Engine, FloatRule, MethodConfig, Pair, mentored_probs
@@ -39,6 +40,11 @@ def our_logits(model: str, dtype: str | None, texts: Texts, last: int) -> Tensor
         logits.append(runner.extend([row], runner.padded([ids[-last:]]), [last]).logits[0])
         runner.remember(row, ids)
     return torch.cat(logits)
+
+
+def transformers_logits(name: str, dtype: str, texts: Texts, last: int) -> Tensor:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return torch.cat([model(torch.tensor([ids])).logits[0, -last:].float() for ids in texts])
 
 
 def llama_logits(checkout: Path, model: str, texts: Texts, last: int) -> Tensor:
@@ -77,6 +83,8 @@ def main() -> None:
         dtype or "default": partial(our_logits, args.target, dtype)
         for dtype in (None, "int8", "int4", "float32")
     }
+    theirs = args.transformers_dtype
+    sources[f"transformers {theirs}"] = partial(transformers_logits, args.target, theirs)
     if args.gguf:
         for kind in OUR_GGUF_TYPES:
             sources[f"{kind} file"] = partial(our_logits, args.gguf.format(kind), None)

@@ -140,8 +140,9 @@ class Field:
 
     def transformers(self) -> Iterator[Contender]:
         worker = self.worker(dtype=self.args.transformers_dtype)
-        yield Contender("transformers", worker, "transformers", "float32")
-        yield Contender("transformers, with a draft", worker, "assisted", "float32")
+        weights = f"transformers {self.args.transformers_dtype}"
+        yield Contender("transformers", worker, "transformers", weights)
+        yield Contender("transformers, with a draft", worker, "assisted", weights)
 
 
 def stop(child: subprocess.Popen[str]) -> None:
@@ -189,6 +190,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--llama", type=Path, help="a checkout of llama.cpp, built in build/")
     parser.add_argument("--gguf", help="the target's GGUF files, with {} for their type")
+    parser.add_argument("--transformers-dtype", default="bfloat16", help="its faster one here")
 
 
 def main() -> None:
@@ -200,7 +202,6 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, nargs=3, default=[16, 16, 16], help="in each heat")
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--long-prompt", type=int, default=1000)
-    parser.add_argument("--transformers-dtype", default="float32")
     args = parser.parse_args()
 
     with ExitStack() as whole:
@@ -246,7 +247,7 @@ def first_heat(field: Field, default: Worker, yardstick: Contender) -> None:
     if "batch" in args.parts:
         batchers = [c for c in contenders if c.name in (YARDSTICK, RELEASED)]
         batches = [prompts[at : at + BATCH] for at in range(0, len(prompts), BATCH)]
-        race(args.results, "batch", batchers, batches, max(2, args.tokens // 3))
+        race(args.results, "batch", batchers, 3 * batches, max(2, args.tokens // 2))
 
 
 if __name__ == "__main__":

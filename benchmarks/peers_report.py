@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from matplotlib.figure import Figure
 
@@ -99,7 +99,7 @@ def decoders(results: Results) -> str:
     for name in results.names:
         runs, kl = list(results.runs(results.heat(name) or "", name).values()), results.kl(name)
         tokens, rounds = (sum(run[key] for run in runs) for key in ("tokens", "rounds"))
-        wait = fmean(run["wall"] - run["seconds"] for run in runs)
+        wait = median(run["wall"] - run["seconds"] for run in runs)
         cells = [name, f"{results.speed(name):.1f}", "" if kl is None else f"{kl:.2g}"]
         cells += [f"{tokens / max(rounds, 1):.2f}", f"{wait + 256 / results.speed(name):.0f}"]
         cells += [f"{results.contenders[name]['peak_bytes'] / 1e9:.1f}"]

@@ -118,7 +118,7 @@ static void matmul(Team *team, const Matrix *m, const float *x, int64_t stride, 
     const int64_t panels = m->outputs / PANEL;
     team->taken[thread].value = 0;
     const char *first = block_at(m, share_start(panels, thread), 0);
-    prefetch(&(Prefetcher){first, first, PREFETCH});
+    prefetch(&(Prefetcher){first, first, PREFETCH}, ROWS);
     stage(m, x, stride, rows, staged);
     barrier(team);
     // Cores can differ in speed, so a thread that has done its share helps with the others.

@@ -44,9 +44,10 @@ INLINE int vectors_for(int rows) { return rows > ROWS ? VECTORS / 2 : VECTORS; }
 // Without this the compiler loads a whole run first, and runs out of registers.
 #define IN_ORDER __asm__ volatile("" ::: "memory")
 
-INLINE void prefetch(Prefetcher *p) {
+INLINE void prefetch(Prefetcher *p, const int rows) {
+    const int step = rows <= STREAMED_ROWS ? 256 : 64;
     for (p->due += p->pace; p->next < p->due; p->next += 256)
-        UNROLLED for (int i = 0; i < 256; i += 64) __builtin_prefetch(p->next + i, 0, LOCALITY);
+        UNROLLED for (int i = 0; i < 256; i += step) __builtin_prefetch(p->next + i, 0, LOCALITY);
 }
 
 INLINE void float_tile(Tile *t, const int coding, const int rows, const int vectors) {
@@ -57,7 +58,7 @@ INLINE void float_tile(Tile *t, const int coding, const int rows, const int vect
     floats sums[ROWS * VECTORS], weights[VECTORS];
     EACH_ROW EACH_VECTOR sums[PLACE] = AT(totals + r * PANEL + v * LANES);
     for (int run = 0; run < BLOCK; run += RUN) {
-        prefetch(&ahead);
+        prefetch(&ahead, rows);
 #pragma GCC unroll 1
         for (int k = run; k < run + RUN; k++) {
             EACH_VECTOR weights[v] = load_floats(w, k * PANEL + v * LANES, coding);
@@ -108,7 +109,7 @@ INLINE void short_tile(Tile *t, const int coding, const int rows, const int vect
         EACH_ROW EACH_VECTOR sums[PLACE] = (ints){0};
 #pragma GCC unroll 1
         for (int64_t k = group * size; k < (group + 1) * size; k += RUN, w += run_bytes(coding)) {
-            prefetch(&ahead);
+            prefetch(&ahead, rows);
             UNROLLED for (int pair = 0; pair < PAIRS; pair++) {
                 shorts weights[VECTORS];
                 EACH_VECTOR weights[v] = decode(w + 4 * v * LANES, pair, coding);
@@ -136,7 +137,7 @@ INLINE void byte_tile(Tile *t, const int coding, const int rows, const int vecto
         EACH_ROW EACH_VECTOR sums[PLACE] = splat_word(x[r].starts + group);
 #pragma GCC unroll 1
         for (int64_t k = group * HALF; k < (group + 1) * HALF; k += RUN, w += run_bytes(coding)) {
-            prefetch(&ahead);
+            prefetch(&ahead, rows);
             UNROLLED for (int quad = 0; quad < 2; quad++) {
                 uints weights[VECTORS];
                 EACH_VECTOR weights[v] = *(const uints *)(w + 4 * v * LANES) >> 4 * quad & 0x0f0f0f0f;
