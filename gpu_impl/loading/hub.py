@@ -1,10 +1,20 @@
 """Find a model's files: on this disk, in the Hugging Face Hub's cache, or else on the Hub."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import filter_repo_objects
 
 from mentored.spec.errors import MentoredError, shown
 
@@ -19,7 +29,8 @@ _TOKENIZER_FILES = (
     "vocab.txt",
     "spiece.model",
 )
-_AT_TOP = ["*.json", "*.model", "merges.txt", "vocab.txt", "*.tiktoken"]
+_JSON = ["*config.json", "*.safetensors.index.json", "*token*.json", "*vocab.json", "tekken.json"]
+_AT_TOP = [*_JSON, "chat_template.json", "*.model", "merges.txt", "vocab.txt", "*.tiktoken"]
 _DESCRIPTIONS = [*_AT_TOP, "*.jinja"]  # further chat templates have a folder of their own
 _NESTED = [f"*/{pattern}" for pattern in _AT_TOP]
 
@@ -28,29 +39,27 @@ class Repository:
     """A folder, or a repository on the Hub. The Hub is asked only for what is not on disk."""
 
     def __init__(self, name: str) -> None:
-        self._local = local_path(name)
+        self._local = self._folder = local_path(name)
         self._id, _, revision = name.partition("@")
         self._revision = revision or None
 
     def cached(self) -> Path | None:
-        """The folder, with whatever it holds so far."""
-        if self._local is not None:
-            return self._local
+        """The folder, with whatever it holds so far. It stays the same if its branch moves."""
         for file in (CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG):
-            with suppress(ValueError):  # no repository could have this name
-                found = try_to_load_from_cache(self._id, file, revision=self._revision)
-                if isinstance(found, str):
-                    return Path(found).parent
-        return None
+            if self._folder is None:
+                with suppress(ValueError):  # no repository could have this name
+                    found = try_to_load_from_cache(self._id, file, revision=self._revision)
+                    self._folder = Path(found).parent if isinstance(found, str) else None
+        return self._folder
 
     def descriptions(self) -> Path:
         """The folder, with the model's configs and tokenizer, and not yet its weights."""
         folder = self.cached()
         if folder is None:
-            return self._download(_DESCRIPTIONS, _NESTED)
+            return self._download_descriptions()
         if self._local is None and not self._is_described(folder):
             with suppress(MentoredError):  # offline, what is here may be all that there is
-                self._download(_DESCRIPTIONS, _NESTED)
+                self._download_descriptions()
         return folder
 
     def files(self, names: list[str]) -> list[Path]:
@@ -84,22 +93,39 @@ class Repository:
             return None
         return Path(folder)
 
-    def _download(self, wanted: list[str], unwanted: list[str] | None = None) -> Path:
-        # A cached folder is named by its commit. Files from a later one might not fit it.
-        cached = self.cached() or self._snapshot_with([])
-        try:
-            folder = snapshot_download(
-                self._id,
-                revision=self._revision if cached is None else cached.name,
-                allow_patterns=wanted,
-                ignore_patterns=unwanted,
-            )
-        except Exception as error:  # the HTTP client's errors differ between the hub's releases
-            raise MentoredError(
-                "it is not a folder, and could not be fetched from the Hugging Face Hub. Check the"
-                f" name, your connection and, for a gated model, your login. ({first_line(error)})"
-            ) from error
-        return Path(folder)
+    def _download_descriptions(self) -> Path:
+        with _fetching():
+            listed = HfApi().model_info(self._id, revision=self._revision).siblings or []
+        names = filter_repo_objects(
+            (file.rfilename for file in listed),
+            allow_patterns=_DESCRIPTIONS,
+            ignore_patterns=_NESTED,
+        )
+        # The configs come last, so that a download that was cut short does not look whole.
+        return self._download(sorted(names, key=lambda name: name in (CONFIG, GENERATION_CONFIG)))
+
+    def _download(self, names: list[str]) -> Path:
+        """One by one: `snapshot_download` needs a listing that some mirrors do not serve."""
+        folder = self.cached() or self._snapshot_with([])
+        for name in names:
+            # A cached folder is named by its commit. Files from a later one might not fit it.
+            revision = self._revision if folder is None else folder.name
+            with _fetching(), suppress(RemoteEntryNotFoundError):
+                path = Path(hf_hub_download(self._id, name, revision=revision))
+                folder = self._folder = path.parents[name.count("/")]
+        home = repo_folder_name(repo_id=self._id, repo_type="model")
+        return folder or Path(constants.HF_HUB_CACHE, home)  # which has none of them
+
+
+@contextmanager
+def _fetching() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the HTTP client's errors differ between the hub's releases
+        raise MentoredError(
+            "it is not a folder, and could not be fetched from the Hugging Face Hub. Check the"
+            f" name, your connection and, for a gated model, your login. ({first_line(error)})"
+        ) from error
 
 
 def local_path(name: str) -> Path | None:

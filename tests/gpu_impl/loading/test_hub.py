@@ -25,7 +25,10 @@ def digest(data):
 
 
 class Handler(BaseHTTPRequestHandler):
-    """One repository, whose branches are the folders in the server's root."""
+    """One repository, whose branches are the folders in the server's root.
+
+    Like some mirrors, it does not serve the listing of a tree.
+    """
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
@@ -34,18 +37,14 @@ class Handler(BaseHTTPRequestHandler):
         revision, _, file = rest.partition("/")
         commits = {digest(f.name.encode()): f for f in self.server.root.iterdir()}
         folder = commits.get(revision, self.server.root / (revision or "main"))
-        if f"/{NAME}" not in path or not (folder / file).exists():
+        if f"/{NAME}" not in path or kind == "tree" or not (folder / file).exists():
             return self.send_error(404)
+        if file == self.server.failing:
+            return self.send_error(403)
         commit = digest(folder.name.encode())
         files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
         if kind == "resolve":
             body = files[file]
-        elif kind == "tree":
-            tree = [
-                {"type": "file", "path": name, "size": len(content), "oid": digest(content)}
-                for name, content in files.items()
-            ]
-            body = json.dumps(tree).encode()
         else:
             siblings = [{"rfilename": name} for name in files]
             body = json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode()
@@ -65,7 +64,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.asked = tmp_path / "hub", []
+        server.root, server.asked, server.failing = tmp_path / "hub", [], None
         server.main = server.root / "main"
         server.main.mkdir(parents=True)
         address = f"http://127.0.0.1:{server.server_port}"
@@ -105,12 +104,26 @@ def test_a_cached_repository_with_nested_files_counts_as_on_disk(hub):
     tokenizer.chat_template = {"default": "plain", "tool_use": "with tools"}
     saved(model, hub.main, tokenizer)
     (hub.main / "original").mkdir()
-    (hub.main / "original" / "params.json").write_text("{}")
+    for unneeded in ("original/config.json", "trainer_state.json"):
+        (hub.main / unneeded).write_text("{}")
     assert tokens_of(NAME) == greedy(model, PROMPT, 6)
-    assert not any("params.json" in path for path in hub.asked)
+    assert not any("original" in path or "trainer" in path for path in hub.asked)
     hub.asked.clear()
     assert Decoder(NAME).tokenizer.chat_template == tokenizer.chat_template
     assert hub.asked == []
+
+
+def test_a_download_that_was_cut_short_is_completed(hub, monkeypatch):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "plain"
+    saved(tiny(vocabulary=256), hub.main, tokenizer)
+    for count, lost in enumerate(sorted(hub.main.iterdir())):
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.root.parent / f"cache-{count}"))
+        hub.failing = lost.name
+        with pytest.raises(MentoredError, match="could not be fetched"):
+            Decoder(NAME)
+        hub.failing = None
+        assert Decoder(NAME).tokenizer.chat_template == "plain"
 
 
 def test_offline_what_is_cached_is_enough(hub, monkeypatch):
