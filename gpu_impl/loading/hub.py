@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from huggingface_hub import (
@@ -14,7 +15,6 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import filter_repo_objects
 
 from mentored.spec.errors import MentoredError, shown
 
@@ -96,11 +96,11 @@ class Repository:
     def _download_descriptions(self) -> Path:
         with _fetching():
             listed = HfApi().model_info(self._id, revision=self._revision).siblings or []
-        names = filter_repo_objects(
-            (file.rfilename for file in listed),
-            allow_patterns=_DESCRIPTIONS,
-            ignore_patterns=_NESTED,
-        )
+        names = [
+            name
+            for name in (file.rfilename for file in listed)
+            if _matches(name, _DESCRIPTIONS) and not _matches(name, _NESTED)
+        ]
         # The configs come last, so that a download that was cut short does not look whole.
         return self._download(sorted(names, key=lambda name: name in (CONFIG, GENERATION_CONFIG)))
 
@@ -115,6 +115,10 @@ class Repository:
                 folder = self._folder = path.parents[name.count("/")]
         home = repo_folder_name(repo_id=self._id, repo_type="model")
         return folder or Path(constants.HF_HUB_CACHE, home)  # which has none of them
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 @contextmanager
