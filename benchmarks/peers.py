@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol
 from urllib.request import ProxyHandler, Request, build_opener
 
 HERE = Path(__file__).resolve().parent
-PROMPTS = (HERE / "tune_prompts.txt").read_text("utf-8").splitlines()
+PROMPTS = (HERE / "tune_prompts.txt").read_text("utf-8").splitlines()[:16]
 GGUF_TYPES, OUR_GGUF_TYPES = ("Q4_0", "Q4_K_M", "Q8_0", "f16"), ("Q4_K_M", "Q8_0")
 YARDSTICK, RELEASED = "odds=2", "odds=2, commit 7cfccf1"
 PARTS = ("main", "prompt", "batch", "wide", "transformers")

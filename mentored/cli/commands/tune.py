@@ -44,8 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--trial-prompts",
         type=int,
         metavar="N",
-        help="run the best settings for real on N prompts (default: 8, or all whose answers can be"
-        " checked; 0 only predicts)",
+        help="run the best settings for real on N prompts (default: 16, or all whose answers can"
+        " be checked; 0 only predicts)",
     )
     parser.add_argument("--max-prompts", type=int, metavar="N", help="read only the first N")
     parser.add_argument("--output", metavar="FILE", help="save a profile for generate --profile")

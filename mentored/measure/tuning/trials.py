@@ -17,7 +17,7 @@ from mentored.measure.tuning.rows import Row, setting
 from mentored.measure.tuning.survey import Plan
 from mentored.training.rewards import Reward, suited_to
 
-UNCHECKED_PROMPTS = 8  # enough for a speed; accuracy needs every answer
+UNCHECKED_PROMPTS = 16  # 8 gave a speed only to within 9%; accuracy needs every answer
 
 
 class Trial(NamedTuple):
