@@ -69,7 +69,7 @@ def test_no_bucket_is_asked_for_after_warm_up_and_the_text_is_plain_torchs(devic
     decoder, asked, run = Decoder(*models(), draft_length=2, device=device), set(), Graphs.run
 
     def watched(self, name, *arguments):
-        asked.add(name if isinstance(name, str) else name[0].__name__)
+        asked.add(name if isinstance(name, str) else name[0])
         return run(self, name, *arguments)
 
     monkeypatch.setattr(Graphs, "run", watched)
