@@ -45,9 +45,11 @@ INLINE int vectors_for(int rows) { return rows > ROWS ? VECTORS / 2 : VECTORS; }
 #define IN_ORDER __asm__ volatile("" ::: "memory")
 
 INLINE void prefetch(Prefetcher *p, const int rows) {
-    const int step = rows <= STREAMED_ROWS ? 256 : 64;
-    for (p->due += p->pace; p->next < p->due; p->next += 256)
-        UNROLLED for (int i = 0; i < 256; i += step) __builtin_prefetch(p->next + i, 0, LOCALITY);
+    for (p->due += p->pace; p->next < p->due; p->next += 256) {
+        __builtin_prefetch(p->next, 0, LOCALITY);
+        if (rows > STREAMED_ROWS)
+            UNROLLED for (int i = 64; i < 256; i += 64) __builtin_prefetch(p->next + i, 0, LOCALITY);
+    }
 }
 
 INLINE void float_tile(Tile *t, const int coding, const int rows, const int vectors) {

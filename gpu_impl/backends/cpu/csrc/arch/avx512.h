@@ -8,7 +8,8 @@
 #ifdef __AVX512VNNI__
 #define PREFETCH 16384
 #define LOCALITY 1  // L2, as L1 can track too few misses
-#define STREAMED_ROWS 2  // on a Zen 4, asking for every line slows them by a tenth
+// Asking for every line slows one or two rows by a tenth on a Zen 4, and speeds them on Intel's.
+#define STREAMED_ROWS (__builtin_cpu_is("amd") ? 2 : 0)
 #else
 #define PREFETCH 4096
 #define LOCALITY 3  // L1: on Skylake a fetch to L2 holds one of L1's buffers all the same
