@@ -177,7 +177,7 @@ def _points(row: Row) -> str:
 
 def _undecided(row: Row, text: str) -> str:
     what = "prompts with answers" if text == "answers" else "prompts"
-    remedy = f"about {row['more_prompts']} more {what} should settle it"
+    remedy = f"more {what} should settle it (about {row['more_prompts']})"
     if row["more_prompts"] is None:
         remedy = f"try 20 more {what}"
     return (
