@@ -31,6 +31,11 @@ _DRAFTING = {
     LLAMA: "--spec-type draft-simple --spec-draft-sampling probabilistic",
     IK: "--spec-type draft:n_max=3,p_min=0",
 }
+# Their own n-grams, of 12 tokens, never match in a short answer.
+_LOOKUP = {
+    LLAMA: "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3",
+    IK: "--spec-type ngram-simple:n_max=3,ngram_size_n=2,ngram_size_m=3",
+}
 
 
 class Contender(NamedTuple):
@@ -70,11 +75,15 @@ class Peer(NamedTuple):
         model: str = DEFAULT_TARGET,
         flash: bool = True,
     ) -> Contender:
+        if drafts and self.family == IK:
+            clients = 1  # it drafts with one slot only, so the others wait
         flags = f"-t {os.cpu_count()} -c {context * clients} -np {clients} {_FLAGS[self.family]}"
         command = [self.checkout / "build/bin/llama-server", "-m", self.file(kind, model)]
         command += shlex.split(f"{flags} -fa {'on' if flash else 'off'}")
-        if drafts:
+        if drafts and model == DEFAULT_TARGET:
             command += ["-md", self.file("Q8_0", DEFAULT_DRAFT), *_DRAFTING[self.family].split()]
+        elif drafts:
+            command += _LOOKUP[self.family].split()
         name = f"{self.family} {kind}" + ", with a draft" * drafts + ", -fa off" * (not flash)
         # Left on, its other samplers sort the whole vocabulary for nothing.
         fields = {"samplers": ["temperature"]}

@@ -4,8 +4,10 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 from benchmarks.speed.contenders import (
     DEFAULT,
@@ -41,8 +43,7 @@ class Heats:
         self._earlier = [] if earlier is None else [ours(EARLIER, checkout=earlier.resolve())]
 
     def ours(self) -> Iterator[Record]:
-        field = [self._default, *map(within, LIMITS)]
-        field += [peer.serving(drafts=drafts) for peer in self._peers for drafts in (False, True)]
+        field = [self._default, *map(within, LIMITS), *self._rivals()]
         with Servers(field) as servers:
             yield from _answers(servers, field, self._prompts)
 
@@ -65,9 +66,9 @@ class Heats:
 
     def long(self) -> Iterator[Record]:
         context = LONG_CONTEXT + 256
-        peers = [peer.serving(context=context) for peer in self._peers]
-        field = [self._yardstick, *peers, self._default, *self._earlier]
-        rivals = [self._yardstick, *peers]
+        field = [self._yardstick, self._default, *self._earlier]
+        field += [peer.serving(context=context) for peer in self._peers]
+        rivals = [self._yardstick, *self._rivals(context=context)]
         rivals += [peer.serving(context=context, flash=False) for peer in self._peers]
         with Servers(field + rivals) as servers:
             _warm_up(servers, field + rivals, self._prompts[0])
@@ -86,7 +87,7 @@ class Heats:
 
     def clients(self) -> Iterator[Record]:
         field = [self._yardstick, self._default, *self._earlier]
-        field += [peer.serving(context=128, clients=max(CLIENTS)) for peer in self._peers]
+        field += self._rivals(context=128, clients=max(CLIENTS))
         with Servers(field) as servers:
             _warm_up(servers, field, self._prompts[0])
             for count in CLIENTS:
@@ -112,10 +113,15 @@ class Heats:
 
     def larger(self) -> Iterator[Record]:
         field = [ours("--dtype int4", f"--target {LARGER_MODEL} --draft lookup --dtype int4")]
-        field += [peer.serving(context=768, model=LARGER_MODEL) for peer in self._peers]
+        field += self._rivals(context=768, model=LARGER_MODEL)
         with Servers(field) as servers:
             yield from _answers(servers, field, tokenized(PROMPTS[:8], LARGER_MODEL))
             yield from _race("prefill", field, _REPEATS, _prefill(servers, LARGER_PROMPT))
+
+    def _rivals(self, **options: Any) -> list[Contender]:
+        """Each peer's fastest type, with a draft and without."""
+        ways = product(self._peers, (False, True))
+        return [peer.serving(drafts=drafts, **options) for peer, drafts in ways]
 
     def _of_peer(self, family: str) -> Iterator[Record]:
         if (peer := next((each for each in self._peers if each.family == family), None)) is None:

@@ -29,7 +29,7 @@ def plot(results: Results, path: Path) -> None:
         label(f"{limit:g}", at, _OURS, True, 10)
     axes.plot(*(default := point("ours", DEFAULT)), "s", color=_OURS, label="mentored, no flag")
     label("default", default, _OURS, True, 9)
-    for family, heat in results.peers.items():
+    for family, heat in results.peer_heats.items():
         colour, kinds = _COLOURS[family], GGUF_TYPES[family]
         for suffix, marker in ("", "o"), (", with a draft", "x"):
             points = [point(heat, f"{family} {kind}{suffix}") for kind in kinds]

@@ -70,7 +70,7 @@ def ours(results: Results) -> str:
 
 def peers(results: Results) -> str:
     rows = []
-    for family, heat in results.peers.items():
+    for family, heat in results.peer_heats.items():
         for kind in GGUF_TYPES[family]:
             names = (name := f"{family} {kind}"), f"{name}, with a draft"
             speeds = [f"{results.speed(heat, each):.1f}" for each in names]
@@ -110,8 +110,9 @@ def jobs(results: Results) -> str:
 def larger(results: Results) -> str:
     if not (about := results.contenders("larger")):
         return ""
-    names, prefill = list(about), results.race("larger", "prefill", per_prefilled)
-    rows = [_job("generating, tokens/s", results.race("larger"), names[:1])]
+    race, prefill = results.race("larger"), results.race("larger", "prefill", per_prefilled)
+    names = [next(iter(about)), *race.fastest_peers()]
+    rows = [_job("generating, tokens/s", race, names[:1])]
     rows.append(_job(f"prefill of {heats.LARGER_PROMPT} tokens, tokens/s", prefill, names[:1]))
     rows.append(["peak GB", *(f"{about[name]['peak_bytes'] / 1e9:.1f}" for name in names)])
     header = "SmolLM3-3B", f"{_shown(names[0])}, with prompt lookup", *_peer_columns(results)
@@ -157,7 +158,7 @@ def _shown(name: str) -> str:
 
 
 def _kl(results: Results, name: str, margin: bool = False) -> str:
-    mean, (low, high) = results.kl(name), results.drifts[name]["interval"]
+    mean, (low, high) = results.kl(name), results.drift(name)["interval"]
     if mean < 1e-6:
         return "under 0.000001"
     digits = 1 - math.floor(math.log10(mean))  # two that are significant

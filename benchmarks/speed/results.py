@@ -57,10 +57,12 @@ class Race:
 class Results:
     def __init__(self, path: Path) -> None:
         (self.machine,) = read(path, "machine")
-        self.drifts = {record["name"]: record for record in read(path, "drift")}
+        self._drifts = {record["name"]: record for record in read(path, "drift")}
         self._runs, self._contenders = read(path, "run"), read(path, "contender")
+        families = {each["family"] for each in self._contenders}
+        self.peers = [family for family in PEER_HEATS if family in families]
         heats = {run["heat"] for run in self._runs}
-        self.peers = {family: heat for family, heat in PEER_HEATS.items() if heat in heats}
+        self.peer_heats = {family: heat for family, heat in PEER_HEATS.items() if heat in heats}
 
     def runs(self, heat: str, part: str) -> list[Record]:
         return [run for run in self._runs if (run["heat"], run["part"]) == (heat, part)]
@@ -81,5 +83,8 @@ class Results:
         change = sum(turns.values()) / sum(first.costs[YARDSTICK][turn] for turn in turns)
         return own.speed(name) * change
 
+    def drift(self, name: str) -> Record:
+        return self._drifts[name.partition(", ")[0]]  # a peer's draft adds none
+
     def kl(self, name: str) -> float:
-        return float(self.drifts[name.partition(", ")[0]]["mean"])
+        return float(self.drift(name)["mean"])
