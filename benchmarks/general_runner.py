@@ -1,14 +1,13 @@
 """The general runner against the tuned one: `python -m benchmarks.general_runner`."""
 
 import argparse
-import json
 from statistics import fmean
 from unittest.mock import patch
 
+from benchmarks.speed.contenders import history
 from mentored import Decoder
 from mentored.cli.decoding import DEFAULT_DRAFT, DEFAULT_TARGET
 from mentored.gpu_impl.models import families
-from mentored.gpu_impl.models.calibration import TEXT
 from mentored.measure.bench import PROMPTS
 from mentored.measure.intervals import paired_ratio_interval
 
@@ -23,10 +22,7 @@ def main() -> None:
     tuned = Decoder(DEFAULT_TARGET, DEFAULT_DRAFT, device="cpu", dtype=args.dtype)
     with patch.object(families, "is_supported", return_value=False):
         general = Decoder(DEFAULT_TARGET, DEFAULT_DRAFT, device="cpu", dtype=args.dtype)
-    passages = json.loads(TEXT.read_bytes())["held_out"] * 4
-    ids = tuned.tokenizer.encode("\n\n".join(passage["answer"] for passage in passages))
-    notes = tuned.tokenizer.decode(ids[: CONTEXT - 2 * NEW_TOKENS])
-    earlier = [{"role": "user", "content": notes}, {"role": "assistant", "content": "Noted."}]
+    earlier = history(CONTEXT - 2 * NEW_TOKENS)
     speeds: dict[Decoder, list[float]] = {general: [], tuned: []}
     for turn in range(args.turns):
         chat = [*earlier, {"role": "user", "content": PROMPTS[turn % len(PROMPTS)]}]

@@ -1,15 +1,19 @@
 """Who takes part, and the command that serves each."""
 
 import argparse
+import json
 import os
 import shlex
 import sys
+from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
 from mentored.cli.decoding import DEFAULT_DRAFT, DEFAULT_TARGET
+from mentored.gpu_impl.models.calibration import TEXT
 
 ROOT = Path(__file__).resolve().parents[2]
 PROMPTS = (ROOT / "benchmarks/tune_prompts.txt").read_text("utf-8").splitlines()[:16]
@@ -103,7 +107,18 @@ def peers(args: argparse.Namespace) -> list[Peer]:
     return [Peer(family, path.resolve(), args.gguf.resolve()) for family, path in given if path]
 
 
-def tokenized(questions: list[str], model: str = DEFAULT_TARGET) -> list[list[int]]:
+def history(tokens: int) -> list[dict[str, str]]:
+    """Earlier turns of a chat, with so many tokens of notes that no question asks about."""
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET)
+    passages = json.loads(TEXT.read_bytes())["held_out"]
+    ids = tokenizer.encode("".join(passage["answer"] + "\n\n" for passage in passages))
+    notes = str(tokenizer.decode(list(islice(cycle(ids), tokens))))
+    return [{"role": "user", "content": notes}, {"role": "assistant", "content": "Noted."}]
+
+
+def tokenized(
+    questions: list[str], model: str = DEFAULT_TARGET, earlier: Sequence[dict[str, str]] = ()
+) -> list[list[int]]:
     tokenizer = AutoTokenizer.from_pretrained(model)
-    chats = [[{"role": "user", "content": question}] for question in questions]
+    chats = [[*earlier, {"role": "user", "content": question}] for question in questions]
     return list(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])

@@ -20,6 +20,7 @@ from benchmarks.speed.contenders import (
     PROMPTS,
     Contender,
     Peer,
+    history,
     ours,
     tokenized,
     within,
@@ -73,14 +74,13 @@ class Heats:
         with Servers(field + rivals) as servers:
             _warm_up(servers, field + rivals, self._prompts[0])
             yield from _race("prefill", field, _REPEATS, _prefill(servers, LONG_PROMPT))
-            notes = [token for ids in self._prompts for token in ids] * 8
+            chats = tokenized(PROMPTS, earlier=history(LONG_CONTEXT))
 
             def grow(contender: Contender, turn: int) -> Record:
-                return servers.ask(contender, notes[: (turn + 1) * LONG_PROMPT], 1, 0)
+                return servers.ask(contender, chats[0][: (turn + 1) * LONG_PROMPT], 1, 0)
 
             def answer(contender: Contender, turn: int) -> Record:
-                prompt = notes[:LONG_CONTEXT] + self._prompts[turn][-16:]
-                return servers.ask(contender, prompt, _length(contender), turn)
+                return servers.ask(contender, chats[turn], _length(contender), turn)
 
             yield from _race("long prefill", rivals, LONG_CONTEXT // LONG_PROMPT, grow)
             yield from _race("long answers", rivals, _PEER_PROMPTS, answer)

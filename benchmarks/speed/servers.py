@@ -90,7 +90,8 @@ class Servers(ExitStack):
                 if line.startswith(b"data: {"):
                     times.append(time.perf_counter() - began)
                     last = json.loads(line.removeprefix(b"data: "))
-        timings = last["timings"]
+        if (timings := last.get("timings")) is None:
+            raise RuntimeError(f"{contender.name} ended with {last}")
         # A peer's clock starts after its first token, which comes with the prompt.
         timed = timings["predicted_n"] - (not is_ours)
         return {
