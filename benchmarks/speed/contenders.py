@@ -28,6 +28,7 @@ GGUF_TYPES = {
 FASTEST_TYPE = "Q4_0"
 LARGER_MODEL = "HuggingFaceTB/SmolLM3-3B"
 
+_BATCH = 2048  # the peers' default
 # Both read the weights into memory, so that none is paged out between turns.
 _FLAGS = {LLAMA: "-lm none --cache-ram 0", IK: "-rtr --cache-ram 0"}
 # At temperature 1, llama.cpp accepts its sampled drafts more often than its greedy ones.
@@ -82,6 +83,8 @@ class Peer(NamedTuple):
         if drafts and self.family == IK:
             clients = 1  # it drafts with one slot only, so the others wait
         flags = f"-t {os.cpu_count()} -c {context * clients} -np {clients} {_FLAGS[self.family]}"
+        if drafts and self.family == IK and context > _BATCH:
+            flags += f" -b {context}"  # its draft takes a prompt in one batch, or crashes
         command = [self.checkout / "build/bin/llama-server", "-m", self.file(kind, model)]
         command += shlex.split(f"{flags} -fa {'on' if flash else 'off'}")
         if drafts and model == DEFAULT_TARGET:

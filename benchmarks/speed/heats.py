@@ -2,9 +2,8 @@
 
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -33,6 +32,7 @@ STEADY_TOKENS = 16  # enough for a contender with no draft, whose speed is the s
 LONG_PROMPT, LONG_CONTEXT, LARGER_PROMPT = 1000, 4000, 512
 CLIENTS, CLIENT_TOKENS = (1, 4, 16), 32
 _PEER_PROMPTS, _REPEATS = 6, 3
+_MODES: tuple[Record, ...] = {}, {"drafts": True}, {"flash": False}  # of each peer's Q4_0
 
 Job = Callable[[Contender, int], Record]  # one contender's turn
 
@@ -70,7 +70,6 @@ class Heats:
         field = [self._yardstick, self._default, *self._earlier]
         field += [peer.serving(context=context) for peer in self._peers]
         rivals = [self._yardstick, *self._rivals(context=context)]
-        rivals += [peer.serving(context=context, flash=False) for peer in self._peers]
         with Servers(field + rivals) as servers:
             _warm_up(servers, field + rivals, self._prompts[0])
             yield from _race("prefill", field, _REPEATS, _prefill(servers, LONG_PROMPT))
@@ -83,11 +82,12 @@ class Heats:
                 return servers.ask(contender, chats[turn], _length(contender), turn)
 
             yield from _race("long prefill", rivals, LONG_CONTEXT // LONG_PROMPT, grow)
+            _warm_up(servers, rivals, chats[-1])  # a peer's draft may prefill only when it drafts
             yield from _race("long answers", rivals, _PEER_PROMPTS, answer)
 
     def clients(self) -> Iterator[Record]:
         field = [self._yardstick, self._default, *self._earlier]
-        field += self._rivals(context=128, clients=max(CLIENTS))
+        field += self._rivals(_MODES[:2], context=128, clients=max(CLIENTS))
         with Servers(field) as servers:
             _warm_up(servers, field, self._prompts[0])
             for count in CLIENTS:
@@ -118,17 +118,14 @@ class Heats:
             yield from _answers(servers, field, tokenized(PROMPTS[:8], LARGER_MODEL))
             yield from _race("prefill", field, _REPEATS, _prefill(servers, LARGER_PROMPT))
 
-    def _rivals(self, **options: Any) -> list[Contender]:
-        """Each peer's fastest type, with a draft and without."""
-        ways = product(self._peers, (False, True))
-        return [peer.serving(drafts=drafts, **options) for peer, drafts in ways]
+    def _rivals(self, modes: Sequence[Record] = _MODES, **options: Any) -> list[Contender]:
+        return [peer.serving(**mode, **options) for peer in self._peers for mode in modes]
 
     def _of_peer(self, family: str) -> Iterator[Record]:
         if (peer := next((each for each in self._peers if each.family == family), None)) is None:
             return
         for drafts, part in (False, "answers"), (True, "drafted answers"):
-            field = [self._yardstick]
-            field += [peer.serving(kind, drafts) for kind in GGUF_TYPES[family]]
+            field = [peer.serving(kind, drafts) for kind in GGUF_TYPES[family]]
             with Servers(field) as servers:
                 yield from _answers(servers, field, self._prompts[:_PEER_PROMPTS], part)
 

@@ -72,8 +72,8 @@ def peers(results: Results) -> str:
     rows = []
     for family, heat in results.peer_heats.items():
         for kind in GGUF_TYPES[family]:
-            names = (name := f"{family} {kind}"), f"{name}, with a draft"
-            speeds = [f"{results.speed(heat, each):.1f}" for each in names]
+            name = f"{family} {kind}"
+            speeds = [f"{results.peer_speed(family, kind, x):.1f}" for x in (False, True)]
             peak = results.contenders(heat)[name]["peak_bytes"] / 1e9
             rows.append([name, _kl(results, name, margin=True), *speeds, f"{peak:.1f}"])
     header = "", "mean KL", "tokens/s", "with a draft", "peak GB"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.speed.contenders import IK, LLAMA, YARDSTICK
+from benchmarks.speed.contenders import FASTEST_TYPE, IK, LLAMA
 from benchmarks.speed.records import Record, read
 from mentored.measure.intervals import paired_ratio_interval
 
@@ -74,14 +74,12 @@ class Results:
     def contenders(self, heat: str) -> dict[str, Record]:
         return {each["name"]: each for each in self._contenders if each["heat"] == heat}
 
-    def speed(self, heat: str, name: str) -> float:
-        """As in the first heat. The yardstick writes the same texts in each, so it shows how the
-        machine's own speed has changed."""
-        part = "drafted answers" if heat != "ours" and name.endswith("a draft") else "answers"
-        first, own = self.race("ours"), self.race(heat, part)
-        turns = own.costs[YARDSTICK]
-        change = sum(turns.values()) / sum(first.costs[YARDSTICK][turn] for turn in turns)
-        return own.speed(name) * change
+    def peer_speed(self, family: str, kind: str, drafts: bool) -> float:
+        """As in the first heat, by the one type that ran in both."""
+        part, suffix = ("drafted answers", ", with a draft") if drafts else ("answers", "")
+        name, shared = (f"{family} {each}{suffix}" for each in (kind, FASTEST_TYPE))
+        own = self.race(PEER_HEATS[family], part)
+        return own.speed(name) / own.speed(shared) * self.race("ours").speed(shared)
 
     def drift(self, name: str) -> Record:
         return self._drifts[name.partition(", ")[0]]  # a peer's draft adds none
