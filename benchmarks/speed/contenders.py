@@ -63,6 +63,15 @@ def within(limit: float) -> Contender:
     return ours(f"--max-kl {limit}", f"--max-kl {limit}")
 
 
+def peer_name(family: str, kind: str, drafts: bool, flash: bool) -> str:
+    return f"{family} {kind}" + ", with a draft" * drafts + ", -fa off" * (not flash)
+
+
+def flashes(family: str, drafts: bool) -> bool:
+    """Whether a peer's types race with flash attention, which slows ik_llama.cpp's plain steps."""
+    return drafts or family != IK
+
+
 class Peer(NamedTuple):
     family: str
     checkout: Path  # built in build/
@@ -91,7 +100,7 @@ class Peer(NamedTuple):
             command += ["-md", self.file("Q8_0", DEFAULT_DRAFT), *_DRAFTING[self.family].split()]
         elif drafts:
             command += _LOOKUP[self.family].split()
-        name = f"{self.family} {kind}" + ", with a draft" * drafts + ", -fa off" * (not flash)
+        name = peer_name(self.family, kind, drafts, flash)
         # Left on, its other samplers sort the whole vocabulary for nothing.
         fields = {"samplers": ["temperature"]}
         return Contender(name, self.family, tuple(map(str, command)), self.checkout, drafts, fields)

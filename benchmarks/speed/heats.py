@@ -19,6 +19,7 @@ from benchmarks.speed.contenders import (
     PROMPTS,
     Contender,
     Peer,
+    flashes,
     history,
     ours,
     tokenized,
@@ -125,7 +126,8 @@ class Heats:
         if (peer := next((each for each in self._peers if each.family == family), None)) is None:
             return
         for drafts, part in (False, "answers"), (True, "drafted answers"):
-            field = [peer.serving(kind, drafts) for kind in GGUF_TYPES[family]]
+            flash = flashes(family, drafts)
+            field = [peer.serving(kind, drafts, flash=flash) for kind in GGUF_TYPES[family]]
             with Servers(field) as servers:
                 yield from _answers(servers, field, self._prompts[:_PEER_PROMPTS], part)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.speed.contenders import DEFAULT, FASTEST_TYPE, GGUF_TYPES, IK, LIMITS, LLAMA, within
+from benchmarks.speed.contenders import DEFAULT, GGUF_TYPES, IK, LIMITS, LLAMA, within
 from benchmarks.speed.results import Results
 
 _FLOOR = 1e-4  # where a smaller KL is drawn
@@ -35,8 +35,6 @@ def plot(results: Results, path: Path) -> None:
         alone, drafted = ([results.peer_speed(family, k, x) for k in kinds] for x in (False, True))
         axes.plot(drifts, alone, "o", color=colour, label=family)
         axes.plot(drifts, drafted, "x", color=colour, label="with a draft")
-        unflashed = point(f"{family} {FASTEST_TYPE}, -fa off")
-        axes.plot(*unflashed, "+", color=colour, label="without flash attention")
         for kind, drift, speed in zip(kinds, drifts, alone, strict=True):
             label(kind, (drift, speed), colour, family == IK, 7)
     top = 1.12 * max(speed for _, speed in curve.values())

@@ -17,6 +17,8 @@ from benchmarks.speed.contenders import (
     LIMITS,
     ROOT,
     YARDSTICK,
+    flashes,
+    peer_name,
     within,
 )
 from benchmarks.speed.plot import plot
@@ -74,7 +76,8 @@ def peers(results: Results) -> str:
         for kind in GGUF_TYPES[family]:
             name = f"{family} {kind}"
             speeds = [f"{results.peer_speed(family, kind, x):.1f}" for x in (False, True)]
-            peak = results.contenders(heat)[name]["peak_bytes"] / 1e9
+            alone = peer_name(family, kind, False, flashes(family, False))
+            peak = results.contenders(heat)[alone]["peak_bytes"] / 1e9
             rows.append([name, _kl(results, name, margin=True), *speeds, f"{peak:.1f}"])
     header = "", "mean KL", "tokens/s", "with a draft", "peak GB"
     return f"### The peers' other modes\n\n{table(header, rows)}" if rows else ""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.speed.contenders import FASTEST_TYPE, IK, LLAMA
+from benchmarks.speed.contenders import FASTEST_TYPE, IK, LLAMA, flashes, peer_name
 from benchmarks.speed.records import Record, read
 from mentored.measure.intervals import paired_ratio_interval
 
@@ -76,9 +76,9 @@ class Results:
 
     def peer_speed(self, family: str, kind: str, drafts: bool) -> float:
         """As in the first heat, by the one type that ran in both."""
-        part, suffix = ("drafted answers", ", with a draft") if drafts else ("answers", "")
-        name, shared = (f"{family} {each}{suffix}" for each in (kind, FASTEST_TYPE))
-        own = self.race(PEER_HEATS[family], part)
+        flash = flashes(family, drafts)
+        name, shared = (peer_name(family, each, drafts, flash) for each in (kind, FASTEST_TYPE))
+        own = self.race(PEER_HEATS[family], "drafted answers" if drafts else "answers")
         return own.speed(name) / own.speed(shared) * self.race("ours").speed(shared)
 
     def drift(self, name: str) -> Record:
