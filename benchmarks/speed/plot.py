@@ -36,7 +36,8 @@ def plot(results: Results, path: Path) -> None:
         axes.plot(drifts, alone, "o", color=colour, label=family)
         axes.plot(drifts, drafted, "x", color=colour, label="with a draft")
         for kind, drift, speed in zip(kinds, drifts, alone, strict=True):
-            label(kind, (drift, speed), colour, family == IK, 7)
+            if family == LLAMA or kind not in GGUF_TYPES[LLAMA]:  # a type drifts alike in both
+                label(kind, (drift, speed), colour, family == IK, 7)
     top = 1.12 * max(speed for _, speed in curve.values())
     axes.set(xscale="log", xlim=(_FLOOR / 1.4, 0.13), ylim=(0, top), ylabel="tokens a second")
     axes.set_xticks([_FLOOR, 1e-3, 1e-2, 1e-1], ["none", "0.001", "0.01", "0.1"])

@@ -117,8 +117,9 @@ def larger(results: Results) -> str:
     names = [next(iter(about)), *race.fastest_peers()]
     rows = [_job("generating, tokens/s", race, names[:1])]
     rows.append(_job(f"prefill of {heats.LARGER_PROMPT} tokens, tokens/s", prefill, names[:1]))
-    rows.append(["peak GB", *(f"{about[name]['peak_bytes'] / 1e9:.1f}" for name in names)])
+    rows.append(["peak GB", *(f"{about[name]['peak_bytes'] / 1e9:.1f}" for name in names), ""])
     header = "SmolLM3-3B", f"{_shown(names[0])}, with prompt lookup", *_peer_columns(results)
+    rows = [row[: len(header)] for row in rows]
     return f"## A model with no smaller sibling\n\n{table(header, rows)}"
 
 
